@@ -26,10 +26,15 @@ def flag(
     at_most: float | None = None,
     below: float | None = None,
     aliases: Sequence[str] = (),
+    replaceable: bool = False,
 ) -> Any:
-    """Declare a field. Its annotation gives the arity: `bool` is a switch, a tuple takes several values."""
+    """Declare a field. Its annotation gives the arity: `bool` is a switch, a tuple takes several values.
+
+    A script's own flag of the same name replaces one that is `replaceable`. Every training flag that release 0.1 lacked
+    must be, or it would break such a script.
+    """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-    metadata = {"help": help, "choices": choices, "aliases": aliases, "bounds": bounds}
+    metadata = {"help": help, "choices": choices, "aliases": aliases, "bounds": bounds, "replaceable": replaceable}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -59,28 +64,46 @@ class Reading:
 class FlagParser(argparse.ArgumentParser):
     """Parses the flags of some dataclasses. Prefixes are not expanded, and mistakes raise `UserError`.
 
-    argparse writes the help, and reads only the arguments that `extend` adds.
+    argparse writes the help, and reads only the arguments that `add_arguments` adds.
     """
 
-    def __init__(self, prog: str, description: str, topics: Sequence[type]) -> None:
+    def __init__(
+        self,
+        prog: str,
+        description: str,
+        topics: Sequence[type],
+        add_arguments: Callable[[argparse.ArgumentParser], object] | None = None,
+    ) -> None:
         super().__init__(prog=prog, description=description, usage="%(prog)s FLAGS", allow_abbrev=False)
         self.fields: dict[str, dataclasses.Field] = {}  # by each of their flags
+        replaceable = []
         for topic in topics:
             group = self.add_argument_group(topic_title(topic))
             for field in dataclasses.fields(topic):
-                names = [flag_name(field.name), *field.metadata["aliases"]]
-                group.add_argument(*names, **_help_options(field))
-                self.fields |= dict.fromkeys(names, field)
+                if field.metadata["replaceable"]:
+                    replaceable.append((group, field))
+                else:
+                    self._declare(group, field)
+
+        before = len(self._actions)
+        if add_arguments:
+            add_arguments(self)
+        self.extra_names = [action.dest for action in self._actions[before:]]
+        self.replaced: set[str] = set()  # the fields that keep their defaults, because a script has taken their names
+        for group, field in replaceable:
+            if field.name in self.extra_names or flag_name(field.name) in self.names:
+                self.replaced.add(field.name)
+            else:
+                self._declare(group, field)
+
+    def _declare(self, group: argparse._ArgumentGroup, field: dataclasses.Field) -> None:
+        names = [flag_name(field.name), *field.metadata["aliases"]]
+        group.add_argument(*names, **_help_options(field))
+        self.fields |= dict.fromkeys(names, field)
 
     @property
     def names(self) -> Collection[str]:
         return self._option_string_actions
-
-    def extend(self, add_arguments: Callable[[argparse.ArgumentParser], object]) -> list[str]:
-        """Let a function add arguments, and return their names."""
-        before = len(self._actions)
-        add_arguments(self)
-        return [action.dest for action in self._actions[before:]]
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)

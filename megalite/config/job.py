@@ -99,9 +99,11 @@ class Config:
         return self.train_samples, validations * evaluation, evaluation
 
     def flags(self) -> dict[str, Any]:
-        """The value of every flag, by field name."""
-        own = {name: value for topic in TOPICS for name, value in dataclasses.asdict(getattr(self, topic)).items()}
-        return own | dict(self.extra) | {"world_size": self.world_size}
+        """The value of every flag, by field name. A script's flag hides the one of ours that it replaces."""
+        return self._own_flags() | dict(self.extra) | {"world_size": self.world_size}
+
+    def _own_flags(self) -> dict[str, Any]:
+        return {name: value for topic in TOPICS for name, value in dataclasses.asdict(getattr(self, topic)).items()}
 
     def json_flags(self) -> dict[str, Any]:
         return json.loads(json.dumps(self.flags(), default=str))
@@ -110,7 +112,7 @@ class Config:
         """A copy with other values, which are not checked."""
         if unknown := values.keys() - self.flags().keys():
             raise KeyError(min(unknown))
-        flags = self.flags() | values
+        flags = self._own_flags() | {"world_size": self.world_size} | values
         topics = {name: build(topic, flags) for name, topic in TOPICS.items()}
         return dataclasses.replace(self, **topics, world_size=flags["world_size"], flags_without_effect=())
 

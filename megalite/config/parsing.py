@@ -42,8 +42,8 @@ def parse_job(
     `world_size` is by default the launcher's. With `own_data`, the data and tokenizer flags may be left out.
     `stored_flags` gets the values that were given, by field name, and returns values that override them.
     """
-    parser = FlagParser("megalite pretrain", "Train a GPT, alone or under torchrun.", list(TOPICS.values()))
-    extra_names = parser.extend(extra_flags) if extra_flags else []
+    description = "Train a GPT, alone or under torchrun."
+    parser = FlagParser("megalite pretrain", description, list(TOPICS.values()), extra_flags)
     line = sort_flags(argv, parser.names)
     reading = parser.scan(line.own, also_known=[*table().rows, *table().spellings])
     reading.unusable |= {parser.fields[name].name: problem for name, problem in line.bad_values.items()}
@@ -52,6 +52,9 @@ def parse_job(
     except UserError as error:  # nothing can be said of what is missing, or of the rules
         raise UserError(listed([*line.problems, *reading.problems, *reading.unusable.values(), str(error)])) from None
     values = reading.given | stored
+    extra = tuple((name, values.get(name)) for name in parser.extra_names)
+    values = {name: value for name, value in values.items() if name not in parser.replaced}
+    given = {name: value for name, value in reading.given.items() if name not in parser.replaced}
     missing = parser.missing({*values, *reading.unusable})
     job = _Job(world_size or int(os.environ.get("WORLD_SIZE", 0)), own_data, line.without_effect)
     unknown = [parser.fields[flag_name(name)] for name in (*reading.unusable, *missing)]
@@ -59,9 +62,8 @@ def parse_job(
     refuse([*problems, *job.certain_problems(values, unknown)])
 
     config = job.config(values)
-    idle = idle_flags(config, {name: value for name, value in reading.given.items() if name not in stored})
-    extra = tuple((name, values.get(name)) for name in extra_names)
-    config = dataclasses.replace(config, given=tuple(reading.given))
+    idle = idle_flags(config, {name: value for name, value in given.items() if name not in stored})
+    config = dataclasses.replace(config, given=tuple(given))
     return dataclasses.replace(config, extra=extra, flags_without_effect=(*line.without_effect, *idle))
 
 

@@ -16,7 +16,7 @@ Each is [honoured](#honoured), [of no effect](#of-no-effect) or [refused](#refus
 mathematics, the order of the data or what is saved is honoured or refused. Megatron's default value is never refused.
 
 All problems of a command line come in one message. Prefixes are not expanded. Of a repeated flag the last counts.
-A flag that a script adds with `extra_flags` replaces one of the same name that is refused or of no effect.
+A flag that a script adds with `extra_flags` replaces one of the same name that is refused, of no effect, or marked *.
 
 This page is written by `python -m megalite.config.reference > docs/flags.md`, from the dataclasses in
 `megalite/config/` and from `megalite/config/foreign.toml`."""
@@ -39,6 +39,7 @@ def _honoured() -> Iterator[str]:
 def _field_row(field: dataclasses.Field) -> tuple[str, str, str]:
     names = (flag_name(field.name), *field.metadata["aliases"])
     usage = ", ".join(f"`{f'{name} {syntax_of(field)}'.strip()}`" for name in names)
+    usage += " *" * field.metadata["replaceable"]
     return usage, "required" if field.default is REQUIRED else shown_default(field) or "", field.metadata["help"]
 
 
