@@ -20,7 +20,7 @@ from megalite.data.timeline import Timeline
 from megalite.data.tokenizer import Tokenizer
 from megalite.errors import Report, UserError
 from megalite.training.data_resume import Position
-from megalite.training.launch import local_rank
+from megalite.training.device import local_rank
 from megalite.training.recipe import Recipe, Setup
 
 Splits = tuple[list[Plan | None], list[Dataset | None], dict[str, Dataset]]  # the last is validation by corpus

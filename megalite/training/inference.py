@@ -19,7 +19,7 @@ from megalite.errors import UserError
 from megalite.model.gpt import GPT, NextTokenLoss
 from megalite.model.parts import Parts
 from megalite.model.sampling import LanguageModel
-from megalite.training.launch import choose_device
+from megalite.training.device import choose_device
 from megalite.training.origin import stored_tokenizer_flags
 
 

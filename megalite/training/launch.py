@@ -12,29 +12,10 @@ from megalite.config.job import Config
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU, connect
 from megalite.core.rendezvous import meet
-from megalite.errors import LAUNCHER, UserError, reported_errors
+from megalite.errors import UserError, reported_errors
+from megalite.training.device import choose_device
 from megalite.training.launchers import adopt_launcher
 from megalite.training.watchdog import watched
-
-
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
-
-
-def choose_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-    index = local_rank()
-    if gpus == 1 and LAUNCHER in os.environ and "CUDA_VISIBLE_DEVICES" in os.environ:
-        ranks, index = 1, 0  # as with srun --gpus-per-task 1, each rank sees only its own
-    if max(ranks, index + 1) > gpus:
-        raise UserError(
-            f"this node has {gpus} GPUs, and NCCL needs one for each rank; start fewer on a node, "
-            'or set CUDA_VISIBLE_DEVICES="" to run on the CPU'
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
 
 
 def layout_of(config: Config) -> Layout:
@@ -99,7 +80,7 @@ def _join(layout: Layout, parallel: ParallelConfig, *, check: bool = False, may_
         raise UserError(f"WORLD_SIZE is {layout.size()}, but {min(missing)} is not set; use torchrun, srun or mpirun")
     device, timeout = choose_device(), timedelta(minutes=parallel.distributed_timeout_minutes)
     rank = int(os.environ.get("RANK", 0))
-    store = meet(rank, layout.size(), timeout) if layout.size() > 1 else None
+    store = meet(rank, layout.size(), device.type, timeout) if layout.size() > 1 else None
     with (
         connect(layout, rank, device, timeout, store, strict=check and device.type == "cpu") as mpu,
         watched(mpu, store, timeout.total_seconds(), may_idle=may_idle) if store is not None else nullcontext(),

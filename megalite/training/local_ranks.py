@@ -20,6 +20,7 @@ from megalite.core.layout import Layout
 from megalite.core.mpu import MPU, connect
 from megalite.core.rendezvous import file_store
 from megalite.errors import PeerError, UserError
+from megalite.training.device import open_gpu
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,7 @@ class LocalRanks:
     start_method: str = "fork"  # so the function need not be picklable, and no rank imports torch again
     strict: bool = False
     on_gpus: bool = False
+    first_gpu: int = 0
     timeout: timedelta = timedelta(minutes=10)
 
     def run(self, layout: Layout, function: Callable[[MPU], Any]) -> list[Any]:
@@ -60,13 +62,13 @@ class LocalRanks:
 
     def _rank(self, folder: Path, layout: Layout, rank: int, function: Callable[[MPU], Any]) -> None:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, LOCAL_RANK=str(rank))
+        os.environ.update(
+            GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, LOCAL_RANK=str(self.first_gpu + rank)
+        )
         threading.Thread(target=_end_with_parent, daemon=True).start()
         torch.set_num_threads(1)
-        device = torch.device("cuda", rank) if self.on_gpus else torch.device("cpu")
         try:
-            if self.on_gpus:
-                torch.cuda.set_device(device)
+            device = open_gpu(self.first_gpu + rank) if self.on_gpus else torch.device("cpu")
             store = file_store(f"{folder}/store", layout.size())
             with connect(layout, rank, device, self.timeout, store, self.strict) as mpu:
                 result = function(mpu)
