@@ -7,7 +7,7 @@ import megalite
 from megalite.core import context_parallel, mappings
 from megalite.errors import UserError
 from megalite.training.recipe import Recipe
-from tests.core.test_gpu_paths import use_packages
+from tests.core.test_gpu_paths import record_with_packages
 from tests.jobs import CP2, GRID, OVERLAP, PP2, SP, TP2, assert_same_run
 from tests.test_equivalence import check, reference
 
@@ -30,11 +30,13 @@ def test_a_layout_has_the_reference_gradients(model, layout, dp, request):
 
 
 @pytest.mark.parametrize("flags", ["", "--window-size 4,0 --window-attn-skip-freq 2"])
-@pytest.mark.parametrize("kernel", [None, use_packages])
 @pytest.mark.parametrize("model", ["gpt2", "llama"])
-def test_fused_kernels_see_the_same_keys(model, kernel, flags, request):
+def test_fused_kernels_see_the_same_keys(model, flags, request, tmp_path):
     job = request.getfixturevalue(model).plus(f"{LONG} --fp64 --attention-dropout 0 {flags}")
-    assert_same_run(job.plus(CP2).record(before=kernel), reference(job))
+    assert_same_run(job.plus(CP2).record(), reference(job))
+    by_flash_attn, calls = record_with_packages(job.plus(CP2), tmp_path)
+    assert_same_run(by_flash_attn, reference(job))
+    assert calls["flash_attn_func"] + calls["flash_attn_varlen_func"] > 0
 
 
 def saved_bytes(mpu, job):

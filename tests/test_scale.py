@@ -19,8 +19,8 @@ def test_a_rank_of_thousands_takes_a_step_with_few_groups_and_little_memory(name
     rank = {"first": 0, "middle": config.world_size // 2 + 11, "last": config.world_size - 1}[place]
     [footprint] = run_ranks(Layout(), as_rank, config, rank, strict=False)
     assert footprint.updates == 1
-    # The world, TP, DP, a stage and the pipeline's two directions; its two ends have one more, for the tied weight.
-    assert footprint.groups == 6 + (place != "middle")
+    # The world, TP, DP, a stage and the pipeline's four links; its two ends have one more, for the tied weight.
+    assert footprint.groups == 8 + (place != "middle")
     assert footprint.host_bytes < 200 * 2**20
 
     hidden, shape = config.model.hidden_size, config.pipeline_shape

@@ -110,11 +110,11 @@ class Group:
     def send(self, tensor: Tensor, to: int) -> Pending:
         """Send to the rank at place `to`. NCCL has no tags: messages pair up by their order alone."""
         peer = self.ranks[to]
-        return self._start("send", lambda x, _: dist.isend(x, peer, self.handle), tensor, tensor.new_empty(0), peer)
+        return self._start("send", lambda x, _: self._message(dist.isend, x, peer), tensor, tensor.new_empty(0), peer)
 
     def receive(self, out: Tensor, source: int) -> Pending:
         peer = self.ranks[source]
-        return self._start("receive", lambda _, x: dist.irecv(x, peer, self.handle), out.new_empty(0), out, peer)
+        return self._start("receive", lambda _, x: self._message(dist.irecv, x, peer), out.new_empty(0), out, peer)
 
     def barrier(self) -> None:
         """Block the host until every rank has come."""
@@ -132,6 +132,13 @@ class Group:
     @property
     def _options(self) -> dict[str, Any]:
         return {"group": self.handle, "async_op": True}
+
+    def _message(self, call: Callable[..., Any], tensor: Tensor, peer: int) -> Any:
+        if not tensor.is_cuda:
+            return call(tensor, peer, self.handle)
+        # A batch of one uses the group's communicator. A bare call would, before torch 2.15, make one for the pair.
+        [work] = dist.batch_isend_irecv([dist.P2POp(call, tensor, peer, self.handle)])
+        return work
 
     # gloo's own forms of these two copy through buffers of the whole size, and take several times as long.
 

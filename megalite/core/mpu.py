@@ -2,9 +2,11 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,8 @@ from megalite.core.strict import Monitor, Operation, replay
 from megalite.errors import PeerError
 
 _PUBLIC_AXES = ("dp", "cp", "row", "tp")
+# The axes along which layers exchange activations.
+_LAYER_AXES = (("tp",), ("row",), ("cp",), ("row", "tp"), ("cp", "row", "tp"), ("ep", "etp"))
 
 
 class MPU:
@@ -47,24 +51,40 @@ class MPU:
         self.data = self.group("dp", "row")  # the ranks that compute on different samples, in the samples' order
         self.stage = self.group(*_PUBLIC_AXES)
 
+        # A communicator runs its calls in order. Sharing one, a layer would wait for an "overlapped" reduction.
+        of_layers = {self.group(*axes).ranks for axes in _LAYER_AXES}
+        of_buckets = dict.fromkeys(group.ranks for axes, group in self._by_axes.items() if _spans_replicas(axes))
+        self._for_buckets = {ranks: self._new_group(ranks) for ranks in of_buckets if ranks in of_layers}
+
         pipeline = layout.peers(rank, ["pp"])
-        # A group for messages to higher ranks and one for those to lower, so that no send queues behind a receive.
-        self.pp, self.pp_returning = self._new_group(pipeline), self._new_group(pipeline)
+        # No send may queue behind a receive. In each of these groups, a rank only sends or only receives.
+        kinds = dict.fromkeys(_link_kind(*pair) for pair in itertools.permutations(range(min(layout.pp, 3)), 2))
+        self._links = {kind: self._new_group(pipeline) for kind in kinds}
+        self.pp = self.pipeline_link(0, 1) if self._links else self.group()
         # Last, because torch names a group by how many the rank has made, and the middle stages make none here.
         ends = tuple(sorted({pipeline[0], pipeline[-1]}))
         self.pipeline_ends = self._shared_group(ends if rank in ends else (rank,))
 
         # The first use of a communicator blocks the host, so it happens here, in the same order everywhere.
-        for group in () if detached else self._by_ranks.values():
+        for group in () if detached else self.groups:
             group.barrier()
 
     def group(self, *axes: str) -> Group:
         """The ranks of this pipeline stage that differ from this one only along `axes`: "dp", "cp", "row" or "tp"."""
         return self._by_axes[expand(axes)]
 
+    def bucket_group(self, *axes: str) -> Group:
+        """The ranks of `group`, on a communicator that no layer uses: for gradients and weights."""
+        group = self.group(*axes)
+        return self._for_buckets.get(group.ranks, group)
+
+    def pipeline_link(self, sender: int, receiver: int) -> Group:
+        """The ranks of `pp`, on the communicator for messages between these places in it."""
+        return self._links[_link_kind(sender, receiver)]
+
     @property
     def groups(self) -> list[Group]:
-        return [*self._by_ranks.values(), self.pp, self.pp_returning]
+        return [*self._by_ranks.values(), *self._for_buckets.values(), *self._links.values()]
 
     def _shared_group(self, ranks: tuple[int, ...]) -> Group:
         if ranks not in self._by_ranks:
@@ -75,7 +95,10 @@ class MPU:
         """Only its members take part, so a rank's work does not grow with the number of other groups."""
         handle = None
         if len(ranks) > 1 and not self._detached:
-            handle = dist.new_group(list(ranks), timeout=self._timeout, use_local_synchronization=True)
+            options = _backend_options(self.device)
+            handle = dist.new_group(
+                list(ranks), timeout=self._timeout, pg_options=options, use_local_synchronization=True
+            )
         return Group(ranks, ranks.index(self.rank), self.device, handle, next(self._labels), self.monitor, self.clock)
 
 
@@ -87,6 +110,30 @@ def _axis_sets() -> Iterator[frozenset[str]]:
         yield axes
         if "cp" in axes or "edp" in axes:  # a bucket's replicas, whose shards stay within an instance
             yield axes - {"instance"}
+
+
+def _spans_replicas(axes: frozenset[str]) -> bool:
+    """Whether a bucket can be reduced over these axes."""
+    return {"shard", "cp"} <= axes or "edp" in axes or axes == {"instance"}
+
+
+def _link_kind(sender: int, receiver: int) -> tuple[bool, int]:
+    """Stages talk to their neighbours, and the two ends to each other."""
+    return receiver > sender, sender % 2
+
+
+def _backend_options(device: torch.device) -> Any:
+    """A collective must get its SMs before the matmul that it overlaps takes them all.
+
+    Megatron ensures that with CUDA_DEVICE_MAX_CONNECTIONS=1, which costs other overlaps. A stream's priority does not.
+    """
+    if device.type != "cuda":
+        return None
+    # Torch warns that the group's timeout replaces the one in the options, which is as intended.
+    warnings.filterwarnings("ignore", r"(backend|pg)_options\._timeout was specified")
+    options = dist.ProcessGroupNCCL.Options()
+    options.is_high_priority_stream = True
+    return options
 
 
 @contextmanager
@@ -106,7 +153,10 @@ def connect(
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         if layout.size() > 1:
-            dist.init_process_group(backend, timeout=timeout, world_size=layout.size(), rank=rank, store=store)
+            size, options = layout.size(), _backend_options(device)
+            dist.init_process_group(
+                backend, timeout=timeout, world_size=size, rank=rank, store=store, pg_options=options
+            )
         mpu = MPU(layout, rank, device, timeout, strict)
     except RuntimeError as error:
         raise PeerError(

@@ -53,8 +53,8 @@ class Bucket:
         self.decay, self.decoupled, self.placement = specs[0].decay, specs[0].decoupled, placement
         replica_axes = expand(specs[0].replica_axes)
         shard_axes = replica_axes - {"instance"} if placement.stage else frozenset()
-        self.replicas, shards = mpu.group(*replica_axes), mpu.group(*shard_axes)
-        self.copies = mpu.group(*replica_axes - shard_axes)  # the replicas that update the same shard
+        self.replicas, shards = mpu.group(*replica_axes), mpu.bucket_group(*shard_axes)
+        self.copies = mpu.bucket_group(*replica_axes - shard_axes)  # the replicas that update the same shard
         self.tie = mpu.pipeline_ends if tied else mpu.group()  # the stages that hold this bucket, cut alike
 
         self.slots: list[Slot] = []

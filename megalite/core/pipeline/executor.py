@@ -68,7 +68,7 @@ class Executor:
         return outcomes
 
     def connect(self, program: Program) -> None:
-        """NCCL makes a communicator for each pair at its first message, which would be when memory is fullest."""
+        """NCCL gives a pair its buffers at their first message, which would be when memory is fullest."""
         for action in program:
             if not isinstance(action, Compute):
                 self._start(action, torch.zeros(1, device=self._mpu.device)).wait()
@@ -102,9 +102,10 @@ class Executor:
         self._gatherer.end()
 
     def _start(self, action: Send | Receive, message: Tensor) -> Pending:
-        sends = isinstance(action, Send)
-        group = self._mpu.pp if sends == (action.peer > self._mpu.pp.index) else self._mpu.pp_returning
-        return group.send(message, action.peer) if sends else group.receive(message, action.peer)
+        place = self._mpu.pp.index
+        if isinstance(action, Send):
+            return self._mpu.pipeline_link(place, action.peer).send(message, action.peer)
+        return self._mpu.pipeline_link(action.peer, place).receive(message, action.peer)
 
     def _new_message(self) -> Tensor:
         return torch.empty(self._shape, dtype=self._dtype, device=self._mpu.device)

@@ -18,10 +18,14 @@ def gather_and_multiply(shard: Tensor, matrix: Tensor, group: Group) -> tuple[Te
     """gather(shard) @ matrix, and the gathered pieces, each [ranks, rows, features]."""
     rows, matrices = shard.flatten(0, -2), operand(matrix).expand(group.size, -1, -1)
     count = math.gcd(len(rows), MOST_PIECES)
-    pending = [group.all_gather(piece[None]) for piece in rows.chunk(count)]
     product = matrices.new_empty(group.size, count, len(rows) // count, matrix.shape[1])
-    for piece, result in zip(pending, product.unbind(1), strict=True):
-        torch.bmm(operand(piece.wait()), matrices, out=result)
+    pieces = rows[None].chunk(count, dim=1)
+    pending = [group.all_gather(pieces[0])]
+    for index, result in enumerate(product.unbind(1)):
+        # One ahead, not all at once: in a single hardware queue, the first matmul would wait behind them all.
+        if index + 1 < count:
+            pending.append(group.all_gather(pieces[index + 1]))
+        torch.bmm(operand(pending[index].wait()), matrices, out=result)
     return product.view(-1, *shard.shape[1:-1], matrix.shape[1]).to(shard.dtype), [piece.wait() for piece in pending]
 
 
