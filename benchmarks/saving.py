@@ -13,7 +13,7 @@ from collections.abc import Callable
 from megalite.config.parsing import parse_job
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
-from megalite.training.launch import choose_device
+from megalite.training.device import choose_device
 from megalite.training.recipe import Recipe
 from megalite.training.session import Session, start
 

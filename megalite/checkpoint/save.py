@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from megalite.checkpoint import faults
 from megalite.checkpoint.claim import Claim
@@ -21,6 +22,7 @@ from megalite.checkpoint.manifest import RunRecord
 from megalite.checkpoint.shard import Part, Receipt, write_shard
 from megalite.core.comm import Group
 from megalite.core.optimizer.store import ParameterStore
+from megalite.core.pinned import pinned_zeros
 from megalite.errors import UserError
 
 
@@ -34,10 +36,14 @@ class Snapshot:
     """Host memory for a copy of the parts. It is kept between saves, since pinning takes longer than copying."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
-        self._copies = [
-            part._replace(values=[torch.empty(x.shape, dtype=x.dtype, pin_memory=x.is_cuda) for x in part.values])
-            for part in parts
-        ]
+        on_gpu = [x for part in parts for x in part.values if x.is_cuda]
+        sizes = [x.numel() for x in on_gpu]
+        pinned = iter(pinned_zeros(sum(sizes), on_gpu[0].dtype).split(sizes) if on_gpu else ())
+
+        def room_for(x: Tensor) -> Tensor:
+            return next(pinned).view(x.shape) if x.is_cuda else torch.empty(x.shape, dtype=x.dtype)
+
+        self._copies = [part._replace(values=[room_for(x) for x in part.values]) for part in parts]
 
     def take(self, parts: Sequence[Part], device: torch.device) -> list[Part]:
         for copy, part in zip(self._copies, parts, strict=True):

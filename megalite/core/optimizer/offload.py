@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megalite.core.mpu import MPU
+from megalite.core.pinned import pinned_zeros
 
 
 class Transfer:
@@ -47,7 +48,7 @@ class HostLink:
         self._up, self._down = (torch.cuda.Stream(mpu.device) if self._on_gpu else None for _ in range(2))
 
     def host_zeros(self, size: int, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(size, dtype=dtype, device="cpu", pin_memory=self._on_gpu)
+        return pinned_zeros(size, dtype) if self._on_gpu else torch.zeros(size, dtype=dtype, device="cpu")
 
     def upload(self, source: Tensor, target: Tensor) -> Transfer:
         return self._copy(source, target, self._up)
