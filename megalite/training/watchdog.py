@@ -132,7 +132,16 @@ class _Watchdog(threading.Thread):
         return [[group.label, group.ranks, *item] for group in self._mpu.groups for item in dict(group.calls).items()]
 
     def _stack(self) -> str:
-        return self._error_stack or _format(traceback.extract_stack(sys._current_frames().get(self._watched)))
+        if self._error_stack:
+            return self._error_stack
+        frames = sys._current_frames()
+        stack = _format(traceback.extract_stack(frames.get(self._watched)))
+        # On a GPU, backward runs on a thread of torch's. It has frames only while it is in a layer's Python code.
+        for frame in frames.values():
+            entries = traceback.extract_stack(frame)
+            if frame is not frames.get(self._watched) and entries[0].filename != threading.__file__:
+                stack += f"\n  and on the thread of backward, at\n{_format(entries)}"
+        return stack
 
     def _abandon(self, reason: str) -> None:
         try:
