@@ -1,9 +1,12 @@
 import shlex
 import subprocess
 import sys
+import zlib
 
 import pytest
 
+from megalite.config.flags import FlagParser
+from megalite.config.job import TOPICS
 from megalite.config.parsing import parse_job
 from megalite.errors import UserError
 from tests.jobs import GRID, PP2, SP, TP2
@@ -188,3 +191,21 @@ def test_a_flag_error_does_not_wait_for_torch():
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (1, "False\n")
     assert "missing --num-layers, --hidden-size" in result.stderr
+
+
+def test_a_scripts_own_flag_replaces_one_that_is_newer_than_the_script():
+    def add(parser):
+        parser.add_argument("--tf32", type=int, default=3)
+        parser.add_argument("--no-gradient-accumulation-fusion", dest="fuse", action="store_false")
+        parser.add_argument("--backend", dest="distributed_backend")
+
+    argv = f"{MINIMAL} --no-gradient-accumulation-fusion --backend mpi --no-fused-adam".split()
+    config = parse_job(argv, 1, extra_flags=add).with_flags(lr=1.0)
+    assert (config.flags()["tf32"], config.flags()["fuse"], config.flags()["distributed_backend"]) == (3, False, "mpi")
+    assert (config.compute, config.parallel) == (parse("--no-fused-adam").compute, parse("").parallel)
+
+
+def test_every_flag_that_release_0_1_lacked_is_replaceable():
+    fields = FlagParser("", "", list(TOPICS.values())).fields
+    fixed = sorted(name for name, field in fields.items() if not field.metadata["replaceable"])
+    assert (len(fixed), zlib.crc32(" ".join(fixed).encode())) == (238, 2213786484), "declare it with replaceable=True"

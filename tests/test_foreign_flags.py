@@ -116,6 +116,7 @@ def test_what_would_be_another_run_is_refused(flags):
         ("--layernorm-epsilon=1e-6", "--norm-epsilon 1e-6"),
         ("--layernorm-epsilon 1e-6 --norm-epsilon 0.000001", "--norm-epsilon 1e-6"),
         ("--persistent-save-interval 4 --persistent-save-interval 5", "--save-interval 5"),
+        ("--disable-jit-fuser", "--no-compile"),
         ("--disable-log-loss-scale-to-tensorboard", "--no-log-loss-scale-to-tensorboard"),
         ("--activations-checkpoint-method block", "--recompute-granularity full --recompute-method block"),
     ],

@@ -12,6 +12,7 @@ from megalite.checkpoint.native import NativeCheckpoint
 from megalite.commands import main
 from megalite.core import mappings
 from megalite.core.comm import Group
+from megalite.core.kernels import pointwise
 from megalite.core.optimizer.buckets import Bucket
 from megalite.core.optimizer.reducing import Reducer
 from megalite.core.optimizer.update import Optimizer
@@ -60,9 +61,12 @@ def test_a_right_layout_passes_every_check(gpt2, verify, tmp_path, flags, dp):
         "updated weights",
         "save and reshard",
         "gradient error over one process's",
+        "gradient error against fp64",
+        "update error against fp64",
     ):
         assert re.search(f"{check} .* ok\n", output)
     assert "shrunk" not in output
+    assert "No GPU kernel was checked" in output
     assert not list(tmp_path.iterdir())
 
 
@@ -241,3 +245,14 @@ def test_a_planted_fault_is_named(gpt2, verify, monkeypatch, plant, flags, dp, m
     assert message in output
     assert "FAILS" in output
     assert "Traceback" not in output
+
+
+def test_a_compiled_region_that_is_wrong_is_named(gpt2, verify, monkeypatch):
+    def compile_wrongly(function, **options):
+        return (lambda *args: 1.01 * function(*args)) if function is pointwise.activate else function
+
+    monkeypatch.setattr(torch, "compile", compile_wrongly)
+    status, output = verify(gpt2.without("--no-compile"))
+    assert status == 1
+    assert "the layout or a kernel is at fault. Over 3 steps, float32 gradient error" in output
+    assert "Optional kernels that ran: compiled regions, fused Adam." in output

@@ -9,6 +9,17 @@ from megalite.config.flags import flag
 
 SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # Megatron's names for stages 0 to 3
 
+# The flags that turn every optional kernel off, and leave torch's plain operations.
+PLAIN_KERNELS = {
+    "no_compile": True,
+    "attention_backend": "unfused",
+    "use_flash_attn": False,
+    "no_gradient_accumulation_fusion": True,
+    "no_persist_layer_norm": True,
+    "no_moe_grouped_gemm": True,
+    "no_fused_adam": True,
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
@@ -46,6 +57,12 @@ class ParallelConfig:
         None, "steps between comparisons of all copies of each weight (only before saves)", at_least=1
     )
     distributed_timeout_minutes: float = flag(10.0, "longest wait for another rank", above=0)
+    distributed_backend: str | None = flag(
+        None,
+        "warn if the device gives the other: GPUs use nccl, and CPUs gloo",
+        choices=("nccl", "gloo"),
+        replaceable=True,
+    )
 
     @property
     def model_ranks(self) -> int:
@@ -98,13 +115,20 @@ class ComputeConfig:
     bf16: bool = flag(False, "bfloat16 weights and activations; fp32 master weights and gradients")
     fp16: bool = flag(False, "float16 weights and activations, with loss scaling")
     fp64: bool = flag(False, "float64 throughout, to compare layouts")
+    tf32: bool = flag(False, "on a GPU, round the inputs of fp32 matmuls to TF32, the routers' too", replaceable=True)
     no_compile: bool = flag(False, "run norms, activations, dropout, rotary and loss without torch.compile")
     use_flash_attn: bool = flag(False, "expect the flash-attn package, and say so if it cannot be used")
     attention_backend: str = flag(
         "auto",
-        "auto and flash prefer flash-attn; fused is torch's SDPA; unfused and local are plain matmuls",
+        "auto prefers flash-attn; flash also rules out cuDNN; fused is torch's SDPA; unfused and local are matmuls",
         choices=("auto", "flash", "fused", "unfused", "local"),
     )
+    no_gradient_accumulation_fusion: bool = flag(
+        False, "compute a weight's gradient and then add it, with no kernel that does both", replaceable=True
+    )
+    no_persist_layer_norm: bool = flag(False, "do not use apex's norms", replaceable=True)
+    no_moe_grouped_gemm: bool = flag(False, "run a matmul for each expert, and no grouped one", replaceable=True)
+    no_fused_adam: bool = flag(False, "run Adam as plain operations, not as apex's or torch's kernel", replaceable=True)
     deterministic_mode: bool = flag(False, "on a GPU: repeatable bits, and attention dropout that is layout-free")
     recompute_granularity: str | None = flag(
         None, "rerun whole blocks in backward, or only --recompute-modules", choices=("full", "selective")

@@ -98,7 +98,7 @@ def idle_flags(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
     balances = model.router_losses.keys() - {"z_loss"}
     expert_fields = " ".join(name for name in vars(model) if name.startswith("moe_"))
     needs = [
-        (f"{expert_fields} expert_tensor_parallel_size", model.num_experts, "--num-experts"),
+        (f"{expert_fields} expert_tensor_parallel_size no_moe_grouped_gemm", model.num_experts, "--num-experts"),
         ("moe_shared_expert_gate", model.moe_shared_expert_intermediate_size, "a shared expert"),
         ("moe_aux_loss_coeff", balances or not any(model.moe_aux_loss_coeff), "a --moe-router-load-balancing-type"),
         (
@@ -149,7 +149,7 @@ def idle_flags(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
             compute.fp16 and config.optimizer.loss_scale is None,
             "the dynamic loss scale of --fp16",
         ),
-        ("adam_beta1 adam_beta2 adam_eps", config.optimizer.optimizer == "adam", "--optimizer adam"),
+        ("adam_beta1 adam_beta2 adam_eps no_fused_adam", config.optimizer.optimizer == "adam", "--optimizer adam"),
         ("sgd_momentum", config.optimizer.optimizer == "sgd", "--optimizer sgd"),
         (
             "lr_wsd_decay_style lr_wsd_decay_iters lr_wsd_decay_samples",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megalite.core.kernels.matmul import add_product, grouped_matmul
+from megalite.core.kernels.matmul import Matmuls
 from megalite.core.mappings import all_to_all
 from megalite.core.mpu import MPU
 from megalite.core.sharding import ParamSpec, ShardedModule
@@ -102,29 +102,34 @@ def count_values(values: Tensor, bins: int) -> Tensor:
 
 class _GroupedProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, dispatch: Dispatch, sink: GradientSink | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, dispatch: Dispatch, matmuls: Matmuls, sink: GradientSink | None
+    ) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.rest = weight, dispatch.sizes, dispatch.ends, sink
-        return grouped_matmul(x, weight.flatten(1, -2).mT, dispatch.sizes, dispatch.ends)
+        ctx.rest = weight, dispatch.sizes, dispatch.ends, matmuls, sink
+        return matmuls.grouped(x, weight.flatten(1, -2).mT, dispatch.sizes, dispatch.ends)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, sizes, ends, sink) = ctx.saved_tensors, ctx.rest
+        (x,), (weight, sizes, ends, matmuls, sink) = ctx.saved_tensors, ctx.rest
 
         def accumulate(total: Tensor) -> None:  # expert by expert, because no grouped kernel adds into fp32
             for part, grads, inputs in zip(total.flatten(1, -2), grad.split(sizes), x.split(sizes), strict=True):
                 if len(inputs):
-                    add_product(part, grads.t(), inputs)
+                    matmuls.add_product(part, grads.t(), inputs)
 
-        input_grad = grouped_matmul(grad.contiguous(), weight.flatten(1, -2), sizes, ends)
-        return input_grad, weight_gradient(weight, accumulate, sink), None, None
+        input_grad = matmuls.grouped(grad.contiguous(), weight.flatten(1, -2), sizes, ends)
+        return input_grad, weight_gradient(weight, accumulate, sink), None, None, None
 
 
 class ExpertLinear(ShardedModule):
     """A matrix of shape (*outputs, inputs) for each expert. "etp" cuts dimension `cut`: -2, or -1 for inputs."""
 
-    def __init__(self, experts: int, shape: tuple[int, ...], cut: int, mpu: MPU, *, bias: bool, std: float) -> None:
+    def __init__(
+        self, experts: int, shape: tuple[int, ...], cut: int, mpu: MPU, matmuls: Matmuls, *, bias: bool, std: float
+    ) -> None:
         super().__init__(mpu)
+        self._matmuls = matmuls
         shape, splits = (experts, *shape), {"ep": 0, "etp": len(shape) + 1 + cut}
         self.weight = self.declare("weight", ParamSpec(shape=shape, splits=splits, std=std, decay=True))
         bias_spec = ParamSpec(shape=shape[:-1], splits={"ep": 0} if cut == -1 else splits)
@@ -132,4 +137,4 @@ class ExpertLinear(ShardedModule):
 
     def forward(self, rows: Tensor, dispatch: Dispatch, sink: GradientSink | None) -> Tensor:
         """Without the bias."""
-        return _GroupedProduct.apply(rows, self.weight, dispatch, sink)
+        return _GroupedProduct.apply(rows, self.weight, dispatch, self._matmuls, sink)

@@ -7,11 +7,15 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from megalite.core.kernels.matmul import Matmuls
+
 Accumulate = Callable[[Tensor], object]  # adds a weight's gradient into a buffer
 
 
 class GradientSink(Protocol):
-    """Decides where and when a weight's gradient is computed."""
+    """Decides where, when and by which kernel a weight's gradient is computed."""
+
+    matmuls: Matmuls
 
     @property
     def defers(self) -> bool:
@@ -112,6 +116,12 @@ def weight_gradient(weight: Tensor, accumulate: Accumulate, sink: GradientSink |
     gradient = torch.zeros_like(weight, dtype=accumulation_dtype(weight.dtype))
     accumulate(gradient)
     return gradient.to(weight.dtype)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, sink: GradientSink | None) -> None:
+    """total += a @ b, by the sink's kernel. Without a sink, there is no standing gradient to fuse the addition into."""
+    matmuls = Matmuls() if sink is None else sink.matmuls
+    matmuls.add_product(total, a, b)
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -17,6 +17,7 @@ from megalite.config.execution import ComputeConfig
 from megalite.core.comm import Group
 from megalite.core.kernels import Kernels
 from megalite.core.mpu import MPU
+from megalite.training.device import device_notices
 from megalite.training.metrics import say
 
 _PACKAGES = ("triton", "flash-attn", "apex", "tensorboard", "wandb", "transformers")
@@ -25,7 +26,7 @@ _SLOW = 0.7  # of the median rank's speed
 
 def examine(mpu: MPU, compute: ComputeConfig, matmul_size: int | None, megabytes: float | None) -> None:
     world, on_gpu = mpu.world, mpu.device.type == "cuda"
-    own: dict[str, Any] = {"host": socket.gethostname(), "facts": _facts(Kernels(compute, mpu.device))}
+    own: dict[str, Any] = {"host": socket.gethostname(), "facts": facts_of(Kernels(compute, mpu.device))}
     if world.size > 1:
         own["speeds"] = {"matmul": _matmul_speed(mpu.device, matmul_size or (8192 if on_gpu else 512))}
         own["speeds"] |= _message_speeds(world, megabytes or (256 if on_gpu else 4))
@@ -64,7 +65,7 @@ def describe(ranks: Sequence[Mapping[str, Any]]) -> Iterator[str]:
                 yield f"slow: rank {number} on {rank['host']} has {share:.0%} of the median speed in {name}"
 
 
-def _facts(kernels: Kernels) -> dict[str, str]:
+def facts_of(kernels: Kernels) -> dict[str, str]:
     facts = {"megalite": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     facts |= {name: _version(name) for name in _PACKAGES}
     facts |= {"device": f"CPU ({torch.backends.cpu.get_cpu_capability()})", "backend": "gloo"}
@@ -74,8 +75,8 @@ def _facts(kernels: Kernels) -> dict[str, str]:
         facts["backend"] = f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"
     return facts | {
         "precision": kernels.config.precision,
-        "kernels": kernels.describe(attention_dropout=False),
-        "notices": "; ".join(kernels.notices) or "none",
+        "kernels": kernels.describe(attention_dropout=False, experts=True),
+        "notices": "; ".join([*kernels.notices, *device_notices(kernels.device, None)]) or "none",
     }
 
 

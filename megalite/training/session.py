@@ -1,6 +1,8 @@
 """Start-up: from checked flags to a trainer with weights, and its data."""
 
 import gc
+import socket
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +15,7 @@ from megalite.core.units import Model, Objective, Unit
 from megalite.errors import Report, UserError
 from megalite.training import checkpointing
 from megalite.training.data import JobData, open_data
+from megalite.training.device import device_name, device_notices
 from megalite.training.differences import differences
 from megalite.training.metrics import say
 from megalite.training.origin import Beginning, begin
@@ -128,9 +131,7 @@ def _describe(trainer: Trainer, kernels: Kernels, report: Report) -> None:
         report(
             f"aux_loss balances each microbatch, so another layout is the same run at --micro-batch-size {micro_batch}"
         )
-    report(f"kernels: {kernels.describe(attention_dropout=config.model.attention_dropout > 0)}")
-    for notice in kernels.notices:
-        report(notice)
+    _describe_kernels(config, mpu, kernels, report)
     if config.model.attention_dropout and kernels.fused_attention_dropout:
         report("attention dropout masks depend on the layout; with --deterministic-mode they do not, at some cost")
     if "core_attn" in config.compute.recomputed_modules:
@@ -142,3 +143,18 @@ def _describe(trainer: Trainer, kernels: Kernels, report: Report) -> None:
         held = sum(slot.box.numel for bucket in trainer.store.buckets for slot in bucket.slots)
         place = (mpu.group("row", "tp").index, mpu.pp.index)
         say(f" > number of parameters on (tensor, pipeline) model parallel rank {place}: {held}")
+
+
+def _describe_kernels(config: Config, mpu: MPU, kernels: Kernels, report: Report) -> None:
+    """All ranks call this. A package may be broken on one node alone, so what differs from the first rank is told."""
+    chosen = kernels.describe(
+        attention_dropout=config.model.attention_dropout > 0, experts=bool(config.model.num_experts)
+    )
+    lines = [f"device: {device_name(mpu.device)}"] if mpu.device.type == "cuda" else []
+    lines += [f"kernels: {chosen}", *kernels.notices, *device_notices(mpu.device, config.parallel.distributed_backend)]
+    hosts_of = defaultdict(set)
+    for host, their_lines in mpu.world.gather_json([socket.gethostname(), lines]):
+        for line in their_lines:
+            hosts_of[line].add(host)
+    for line, hosts in hosts_of.items():
+        report(line if line in lines else f"but on {', '.join(sorted(hosts))}: {line}")

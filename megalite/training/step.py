@@ -42,7 +42,7 @@ class Trainer:
         self.config, self.mpu, self.model, self.objective = config, mpu, model, objective
         self.units = [*model.units, objective]
         self.stages, ranks = make_stages(config, self.units), config.pipeline_shape.stage_ranks
-        self.store = ParameterStore(self.stages, mpu, kernels.dtype, config.parallel, ranks)
+        self.store = ParameterStore(self.stages, mpu, kernels.dtype, config.parallel, ranks, kernels.matmuls)
         self.optimizer = Optimizer(self.store, config.optimizer, kernels)
         self.scheduler = Scheduler.of(config)
         dynamic_scale = config.compute.fp16 and config.optimizer.loss_scale is None

@@ -7,6 +7,7 @@ from datetime import timedelta
 from megalite.config.job import Config
 from megalite.core.mpu import MPU
 from megalite.errors import UserError
+from megalite.training.device import device_name
 from megalite.training.launch import launch, layout_of
 from megalite.training.local_ranks import LocalRanks
 from megalite.training.metrics import say
@@ -41,14 +42,25 @@ def verify(config: Config, recipe: Recipe) -> None:
         )
 
 
-def compare(config: Config, recipe: Recipe, mpu: MPU) -> None:
-    """One rank's part. Each rank runs the one-process model too, so that no tensor has to travel."""
+def compare(config: Config, recipe: Recipe, mpu: MPU) -> list[str]:
+    """One rank's part. Return the optional kernels that were checked.
+
+    Each rank runs the one-process model too, so that no tensor has to travel.
+    """
     ledger = Ledger(mpu.world)
-    check_structure(config, recipe, mpu, ledger)
+    kernels = check_structure(config, recipe, mpu, ledger)
     if not ledger.failure and not config.compute.fp64:
-        check_precision(config, recipe, mpu, ledger)
+        kernels = check_precision(config, recipe, mpu, ledger)
+    ranks = mpu.world.gather_json([sorted(kernels.ran), kernels.notices])
+    ran = sorted({name for names, _ in ranks for name in names})
     if mpu.rank == 0:
         say(ledger.table())
+        for notice in dict.fromkeys(notice for _, notices in ranks for notice in notices):
+            say(notice)
+        say(f"Device: {device_name(mpu.device)}. Optional kernels that ran: {', '.join(ran) or 'none'}.")
+        if mpu.device.type == "cpu":
+            say("No GPU kernel was checked. For that, run this under torchrun on the job's GPUs.")
     mpu.world.barrier()
     if ledger.failure:
         raise UserError(ledger.failure)
+    return ran

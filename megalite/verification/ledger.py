@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from megalite.core.comm import Group
 
+_ANOTHER_RUN = "the layout is another run"
 _NARROWING_HINT = ". So small a difference usually comes from code that leaves fp64, as .float() does"
 
 
@@ -34,7 +35,7 @@ class Ledger:
         """`shared` marks a figure of the whole job, which no one rank is to blame for."""
         self._new.append(Entry(check, limit, difference, subject, order, None if shared else self._world.index))
 
-    def settle(self, when: str) -> bool:
+    def settle(self, when: str, verdict: str = _ANOTHER_RUN) -> bool:
         """All ranks call this together, after one kind of check. Return whether everything has held so far."""
         own = [entry for entry in self._new if entry.fails] or sorted(self._new, key=_severity)[-1:]
         entries = [Entry(*fields) for part in self._world.gather_json(own) for fields in part]
@@ -44,19 +45,23 @@ class Ledger:
         if (failed := [entry for entry in entries if entry.fails]) and not self.failure:
             first, others = min(failed, key=lambda entry: entry.order), len({entry.subject for entry in failed}) - 1
             self.failure = (
-                f"the layout is another run. {when}, {first.check}: {first.subject}"
+                f"{verdict}. {when}, {first.check}: {first.subject}"
                 + ("" if first.rank is None else f" on rank {first.rank}")
                 + (f" is off by {first.difference:.2g} (limit {first.limit:g})" if first.difference != math.inf else "")
                 + (f"; {others} more differ" if others else "")
-                + (_NARROWING_HINT if first.limit and all(entry.difference < 1e-5 for entry in failed) else "")
+                + (
+                    _NARROWING_HINT
+                    if first.limit and verdict == _ANOTHER_RUN and all(entry.difference < 1e-5 for entry in failed)
+                    else ""
+                )
             )
         return not self.failure
 
     def table(self) -> str:
-        rows = [f"\n{'check':<44}{'difference':>11}{'limit':>8}"]
+        rows = [f"\n{'check':<52}{'difference':>11}{'limit':>8}"]
         for entry in self._worst.values():
             rows.append(
-                f"{entry.check:<44}{entry.difference:>11.2g}{entry.limit:>8g}  {'FAILS' if entry.fails else 'ok'}"
+                f"{entry.check:<52}{entry.difference:>11.2g}{entry.limit:>8g}  {'FAILS' if entry.fails else 'ok'}"
             )
         return "\n".join(rows) + "\n"
 

@@ -39,7 +39,7 @@ def prepare(config: Config, recipe: Recipe, *, may_change_layout: bool) -> tuple
             config = config.with_flags(
                 tokenizer_type="NullTokenizer", vocab_size=SMALL_VOCABULARY - 1, null_tokenizer_eod_id=None
             )
-            recipe = dataclasses.replace(recipe, dataset=_generated_data)
+            recipe = dataclasses.replace(recipe, dataset=generated_data)
             notes.append(
                 f"Its data is generated: short documents of skewed ids, in a vocabulary of {SMALL_VOCABULARY}."
             )
@@ -181,7 +181,7 @@ def _changes(before: Config, after: Config) -> str:
     return ", ".join(f"{flag_name(name)} {old[name]} -> {new[name]}" for name in old if old[name] != new[name])
 
 
-def _generated_data(setup: Setup, sizes: tuple[int, int, int]) -> tuple[np.ndarray, None, None]:
+def generated_data(setup: Setup, sizes: tuple[int, int, int]) -> tuple[np.ndarray, None, None]:
     generator, shape = np.random.default_rng(setup.flags.seed), (sizes[0], setup.flags.seq_length + 1)
     end = SMALL_VOCABULARY - 1
     ids = generator.permutation(end)[generator.zipf(1.3, shape) % end]

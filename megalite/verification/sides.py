@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from megalite.config.execution import PLAIN_KERNELS
 from megalite.config.job import Config
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
@@ -13,8 +14,7 @@ from megalite.training.recipe import Recipe
 from megalite.training.session import Session, start
 from megalite.training.step_result import StepResult
 
-# The plainest kernels too, so that a fault in a fast one does not appear on both sides.
-_PLAIN = {
+_ONE_PROCESS = {
     "world_size": 1,
     "tensor_model_parallel_size": 1,
     "pipeline_model_parallel_size": 1,
@@ -28,9 +28,6 @@ _PLAIN = {
     "overlap_param_gather": False,
     "recompute_granularity": None,
     "recompute_activations": False,
-    "no_compile": True,
-    "attention_backend": "unfused",
-    "use_flash_attn": False,
 }
 
 
@@ -42,10 +39,9 @@ def in_fp64(config: Config) -> Config:
 def start_one_process(config: Config, recipe: Recipe, spread: Session) -> Session:
     """The job with no parallelism. If its objective spans data ranks, it takes their microbatches joined."""
     joined = config.data_parallel_size if spread.trainer.objective.spans_data_ranks else 1
-    config = config.with_flags(**_PLAIN, micro_batch_size=config.run.micro_batch_size * joined)
-    session = start(config, MPU(Layout(), 0, spread.trainer.mpu.device), recipe, quiet=True)
-    session.trainer.optimizer.apex = None
-    return session
+    # No optional kernel either, or a fault in one would appear on both sides.
+    config = config.with_flags(**_ONE_PROCESS, **PLAIN_KERNELS, micro_batch_size=config.run.micro_batch_size * joined)
+    return start(config, MPU(Layout(), 0, spread.trainer.mpu.device), recipe, quiet=True)
 
 
 def compute_gradients(session: Session) -> StepResult:

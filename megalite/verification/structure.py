@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megalite.config.job import Config
+from megalite.core.kernels import Kernels
 from megalite.core.mpu import MPU
 from megalite.core.optimizer.copies import first_bad_weight
 from megalite.core.sharding import Piece
@@ -31,7 +32,8 @@ LIMIT = 1e-9
 GRADIENT_FLOOR = 1e-4
 
 
-def check_structure(config: Config, recipe: Recipe, mpu: MPU, ledger: Ledger) -> None:
+def check_structure(config: Config, recipe: Recipe, mpu: MPU, ledger: Ledger) -> Kernels:
+    """Return the kernels of the layout's side."""
     scratch = config.checkpoint.save
     config = in_fp64(config).with_flags(save=None)
     spread = start(config, mpu, recipe, quiet=True)
@@ -43,6 +45,7 @@ def check_structure(config: Config, recipe: Recipe, mpu: MPU, ledger: Ledger) ->
         comparison.resharding(scratch)
     spread.close()
     alone.close()
+    return spread.kernels
 
 
 class _Comparison:

@@ -9,8 +9,8 @@ import torch
 
 from examples.demo import free_port
 from megalite.errors import UserError
+from megalite.training.device import choose_device
 from megalite.training.doctor import describe
-from megalite.training.launch import choose_device
 from megalite.training.launchers import torchrun_variables
 from tests.cluster.helpers import (
     DEADLINE,
@@ -83,7 +83,7 @@ def test_variables_that_do_not_do_are_named(environment, message):
 def test_a_rank_takes_the_gpu_of_its_place_or_the_only_one_that_it_is_shown(monkeypatch):
     monkeypatch.setattr(os, "environ", translate(SRUN) | {"CUDA_VISIBLE_DEVICES": "5"})
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    monkeypatch.setattr("megalite.training.device.open_gpu", lambda index: torch.device("cuda", index))
     for gpus, index in ((4, 1), (1, 0)):
         monkeypatch.setattr(torch.cuda, "device_count", lambda gpus=gpus: gpus)
         assert choose_device().index == index

@@ -1,14 +1,22 @@
-"""The calls that only a GPU makes, run on the CPU against stand-ins with the packages' signatures."""
+"""The packages' calls in fp64, against stand-ins on the CPU, and tests for real GPUs. tests/gpu has the null GPU's."""
 
+import functools
 import itertools
 import sys
+from collections import Counter
+from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from megalite.core.kernels import Kernels, attention, matmul, packages
+from megalite.config.execution import ComputeConfig
+from megalite.core.kernels import Kernels
+from megalite.core.kernels.attention import CausalAttention
+from megalite.core.kernels.packages import Packages
+from megalite.core.kernels.visibility import Visibility
+from megalite.core.random import DropoutSite
 from megalite.training import launch
 from tests.jobs import GRID, OVERLAP, PP2, SP, TP2, assert_same_bits, assert_same_run, distance
 
@@ -48,29 +56,40 @@ def fused_rms_norm_affine(input, weight, normalized_shape, eps=1e-6, memory_effi
     return F.rms_norm(input, normalized_shape, weight, eps)
 
 
-def wgrad_gemm_accum_fp32(input, d_output, d_weight):
-    assert all(x.is_contiguous() for x in (input, d_output, d_weight))
-    assert (input.dtype, d_weight.dtype) == (d_output.dtype, torch.float32)
-    d_weight += d_output.float().t() @ input.float()
-
-
 def choose(**choices):
     original = Kernels.__init__
 
     def init(kernels, *args):
         original(kernels, *args)
+        assert choices.keys() <= vars(kernels).keys()
         vars(kernels).update(choices)
 
     Kernels.__init__ = init
 
 
-def use_packages(mpu):
-    flash_attn = SimpleNamespace(flash_attn_func=flash_attn_func, flash_attn_varlen_func=flash_attn_varlen_func)
-    norms = SimpleNamespace(
-        fused_layer_norm_affine=fused_layer_norm_affine, fused_rms_norm_affine=fused_rms_norm_affine
+def use_packages(log, mpu):
+    """In any precision, on any device. Each call adds its name to the file `log`."""
+
+    def counted(*functions):
+        def call(function, *args, **kwargs):
+            with log.open("a") as file:
+                file.write(f"{function.__name__}\n")
+            return function(*args, **kwargs)
+
+        return SimpleNamespace(**{function.__name__: functools.partial(call, function) for function in functions})
+
+    choose(
+        flash_attn=counted(flash_attn_func, flash_attn_varlen_func),
+        apex_adam=counted(multi_tensor_adam),
+        apex_norms=counted(fused_layer_norm_affine, fused_rms_norm_affine),
     )
-    choose(flash_attn=flash_attn, apex=SimpleNamespace(multi_tensor_adam=multi_tensor_adam), apex_norms=norms)
-    torch._fused_adamw_ = None
+
+
+def record_with_packages(job, folder):
+    """The job's record, and all ranks' calls of the stand-ins."""
+    log = folder / "calls"
+    log.touch()
+    return job.record(before=functools.partial(use_packages, log)), Counter(log.read_text().split())
 
 
 def let_the_kernel_drop(mpu):
@@ -78,40 +97,54 @@ def let_the_kernel_drop(mpu):
     torch.seed()  # the global generator must not matter
 
 
-@pytest.mark.parametrize("model", ["gpt2", "llama"])
-def test_flash_attn_and_apex_are_called_rightly(model, request):
+@pytest.mark.parametrize(
+    ("model", "attention", "norm"),
+    [
+        ("gpt2", "flash_attn_func", "fused_layer_norm_affine"),
+        ("llama", "flash_attn_varlen_func", "fused_rms_norm_affine"),
+    ],
+)
+def test_flash_attn_and_apex_are_called_rightly(model, attention, norm, request, tmp_path):
     job = request.getfixturevalue(model).plus(
         "--fp64 --attention-dropout 0 --window-size 3,0 --window-attn-skip-freq 2"
     )
-    assert_same_run(job.plus(GRID).record(before=use_packages), job.reference())
+    record, calls = record_with_packages(job.plus(f"{TP2} {SP}"), tmp_path)
+    assert_same_run(record, job.reference())
+    ranks, layers, steps, passes = 2, 3, 3, 6 * (3 + 2)  # six microbatches in each step and validation batch
+    # A block's second norm is fused with its neighbours. Adam runs once for the decayed weights and once for the rest.
+    expected = {attention: layers * passes, norm: (layers + 1) * passes, "multi_tensor_adam": 2 * steps}
+    assert calls == {name: ranks * count for name, count in expected.items()}
 
 
-def accumulate_with_apex(mpu):
-    found = packages.Packages(apex_weight_gradients=SimpleNamespace(wgrad_gemm_accum_fp32=wgrad_gemm_accum_fp32))
-    packages.installed, matmul.operand_dtype = lambda device: found, lambda dtype, device: dtype
-    matmul._accumulates_in_fp32 = None  # so that no product gets past apex
-
-
-def test_apex_adds_weight_gradients_into_the_buckets(llama):
-    job = llama.plus(f"--bf16 --train-iters 1 {TP2} {SP} --tp-comm-overlap")
-    runs = job.record(before=accumulate_with_apex), job.record(), job.reference()
-    by_apex, by_torch, exact = (run["steps"][0]["gradients"] for run in runs)
-    assert distance(by_apex, exact) <= 1.5 * distance(by_torch, exact)
-    assert "weight gradients by apex" in job.train(before=accumulate_with_apex)
+def sdpa(dropout=0.0):
+    device = torch.device("cpu")
+    return CausalAttention(Kernels(ComputeConfig(no_compile=True), device), DropoutSite("", dropout, range(0), device))
 
 
 def test_attention_never_takes_torchs_unfused_kernel_unnoticed(monkeypatch):
-    q = torch.randn(1, 5, 2, 3)
+    q, attention = torch.randn(1, 5, 2, 3), sdpa()
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)  # this torch has no GPU kernel that would take it
     with pytest.warns(UserWarning, match="no fused attention takes torch.float32 heads of 3"):
-        assert attention._sdpa(q, q, q, attention.Visibility(q.device), None, 0.0) is None
+        assert attention._sdpa(q, q, q, Visibility(q.device), None, 0.0) is None
 
 
-def test_a_flash_attn_with_other_calls_is_not_used(monkeypatch):
+@pytest.mark.parametrize(("dropout", "offered"), [(0.0, True), (0.125, True), (0.1, False)])
+def test_cudnn_is_not_offered_a_dropout_that_torch_2_11_would_let_it_round(monkeypatch, dropout, offered):
+    monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda call: True)
+    monkeypatch.setattr(
+        torch, "_fused_sdp_choice", lambda *_, **__: torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value
+    )
+    q = torch.randn(1, 2, 5, 8)
+    assert (sdpa()._gpu_backend(q, q, q, None, dropout) is not None) == offered
+
+
+def test_a_flash_attn_with_other_calls_is_not_used_and_is_reported(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    for module, used in ((SimpleNamespace(), False), (SimpleNamespace(flash_attn_varlen_func=len), True)):
+    for functions, used in (({}, False), ({"flash_attn_varlen_func": len}, True)):
+        module = SimpleNamespace(__spec__=ModuleSpec("flash_attn", None), **functions)
         monkeypatch.setitem(sys.modules, "flash_attn", module)
-        assert (packages.installed.__wrapped__(torch.device("cuda")).flash_attn is module) == used
+        packages = Packages(torch.device("cuda"))
+        assert (packages.flash_attn() is module, not packages.problems) == (used, used)
 
 
 def test_a_kernels_own_dropout_is_replayed_by_recomputation(gpt2):

@@ -89,3 +89,11 @@ def test_the_cache_gives_the_logits_of_the_whole_text(gpt2, tmp_path, flags):
     parts = [model.logits(tokens[start:stop], start, cache) for start, stop in ((0, 3), (3, 4), (4, 8), (8, 9))]
     expected = ReferenceGPT(job.argv, lambda name, shape: weights[name]).logits(torch.tensor(tokens))
     torch.testing.assert_close(torch.cat(parts).double(), expected.detach(), rtol=0, atol=1e-5)
+
+
+def test_a_torch_without_cuda_warns_of_the_gpus_that_it_leaves_idle(gpt2, capsys, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    output = pretrain(capsys, gpt2.flags, "--train-iters 1")
+    assert "warning: THIS JOB RUNS ON THE CPU although it has GPUs (CUDA_VISIBLE_DEVICES=0)" in output

@@ -1,6 +1,7 @@
 """The kernels that a job runs with. Only this package knows of torch.compile, flash-attn and apex."""
 
 import ctypes
+import os
 import platform
 import warnings
 from collections.abc import Callable
@@ -10,50 +11,85 @@ import torch
 import torch.fx.experimental._config as shape_config
 
 from megalite.config.execution import ComputeConfig
-from megalite.core.kernels import packages
-from megalite.core.kernels.matmul import operand_dtype
+from megalite.core.kernels import matmul
+from megalite.core.kernels.packages import Packages
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Kernels:
-    """The choices that follow from the flags, the device and what is installed."""
+    """The choices that follow from the flags, the device and what is installed.
+
+    An optional kernel is chosen here, has a flag in `PLAIN_KERNELS`, and notes in `ran` that it was called.
+    """
 
     def __init__(self, config: ComputeConfig, device: torch.device) -> None:
         self.config, self.device = config, device
         self.dtype: torch.dtype = getattr(torch, config.precision)
         self.notices: list[str] = []
-        on_gpu = device.type == "cuda"
-
+        self.ran: set[str] = set()
+        self.tf32 = device.type == "cuda" and self._set_cuda_precision()
         self.compiled = not config.no_compile and self._compiler_works()
-        self._found = found = packages.Packages() if config.fp64 else packages.installed(device)
-        self.apex, self.apex_norms = found.apex_adam, found.apex_norms
+
+        packages = Packages(device)
+        self._choose_attention(packages)
+        self.matmuls = self._choose_matmuls(packages)
+        # apex computes in fp32, whatever it is given.
+        self.apex_norms = None if config.fp64 or config.no_persist_layer_norm else packages.apex_norms()
+        self.apex_adam = None if config.fp64 or config.no_fused_adam else packages.apex_adam()
+        self.notices += packages.problems
+
+    def _set_cuda_precision(self) -> bool:
+        """Return whether fp32 matmuls use TF32."""
+        matmul.set_cuda_precision(tf32=self.config.tf32)
+        if self.dtype == torch.float32 and not self.config.tf32 and os.environ.get(matmul.TF32_OVERRIDE) == "1":
+            self.notices.append(f"fp32 matmuls are whole in spite of {matmul.TF32_OVERRIDE}=1; --tf32 is faster")
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+    def _choose_attention(self, packages: Packages) -> None:
+        config, on_gpu = self.config, self.device.type == "cuda"
         wanted = config.attention_backend in ("auto", "flash") and self.dtype.itemsize == 2
-        self.flash_attn = found.flash_attn if wanted else None
+        self.flash_attn = packages.flash_attn() if wanted else None
         if self.flash_attn is None and (config.use_flash_attn or config.attention_backend == "flash"):
             self.notices.append("flash-attn needs its package, a GPU and 16-bit precision; using torch's attention")
+        self.cudnn_attention = config.attention_backend != "flash"
         # GPUs have no fused attention in fp64, and SDPA's fallback would keep every score for backward.
         self.fused_attention = config.attention_backend not in ("unfused", "local") and not (on_gpu and config.fp64)
-        if not on_gpu and self.compiled and operand_dtype(self.dtype, device).itemsize == 2:
+        if not on_gpu and self.compiled and matmul.operand_dtype(self.dtype, self.device).itemsize == 2:
             # SDPA's CPU kernel makes poor use of 16-bit instructions. Plain matmuls take about half as long.
             self.fused_attention = config.attention_backend == "fused"
         # Fused kernels take no dropout mask. They draw their own, which then depends on the layout.
         self.fused_attention_dropout = self.fused_attention and on_gpu and not config.deterministic_mode
 
-    def describe(self, attention_dropout: bool) -> str:
-        fused = self.fused_attention_dropout if attention_dropout else self.fused_attention
-        pointwise = "compiled" if self.compiled else "uncompiled"
-        by_apex = self._found.apex_weight_gradients and self.dtype.itemsize == 2
-        return (
-            f"attention by {'flash-attn' if fused and self.flash_attn else 'SDPA' if fused else 'matmuls'}, "
-            f"norms {'by apex' if self.apex_norms else pointwise}, other pointwise work {pointwise}, "
-            f"weight gradients by {'apex' if by_apex else 'torch'}, Adam by {'apex' if self.apex else 'torch'}"
+    def _choose_matmuls(self, packages: Packages) -> matmul.Matmuls:
+        fuses_wgrad = self.dtype.itemsize == 2 and not self.config.no_gradient_accumulation_fusion
+        return matmul.Matmuls(
+            apex_wgrad=packages.apex_wgrad() if fuses_wgrad else None,
+            addmm_wgrad=fuses_wgrad and matmul.has_addmm_wgrad(self.dtype, self.device),
+            grouped_mm=not self.config.no_moe_grouped_gemm and matmul.has_grouped_mm(self.dtype, self.device),
+            ran=self.ran,
         )
+
+    def describe(self, *, attention_dropout: bool, experts: bool) -> str:
+        fused = self.fused_attention_dropout if attention_dropout else self.fused_attention
+        attention = "matmuls" if not fused else "flash-attn" if self.flash_attn else "SDPA"
+        pointwise = "compiled" if self.compiled else "uncompiled"
+        norms = "by apex" if self.apex_norms else pointwise
+        wgrad = "by apex" if self.matmuls.apex_wgrad else "by addmm" if self.matmuls.addmm_wgrad else "unfused"
+        adam = "unfused" if self.config.no_fused_adam else "by apex" if self.apex_adam else "by torch"
+        parts = [f"attention by {attention}", f"norms {norms}", f"other pointwise work {pointwise}"]
+        parts += [f"weight gradients {wgrad}", f"Adam {adam}"]
+        if experts:
+            parts.append("experts by grouped_mm" if self.matmuls.grouped_mm else "experts one by one")
+        if self.tf32:
+            parts.append("fp32 matmuls in TF32")
+        return ", ".join(parts)
 
     def region(self, function: Function, *, dynamic: bool = False) -> Function:
         """Compile a function of pointwise operations and reductions. It must not communicate or touch a bucket."""
         if not self.compiled:
             return function
+        self.ran.add("compiled regions")
         # Or it would choose reductions by timing them. Torch's global switch does not reach the thread of backward.
         options: Any = {"deterministic": True} if self.config.deterministic_mode else None
         compiled = torch.compile(function, dynamic=dynamic, options=options)

@@ -18,6 +18,11 @@ from megalite.core.kernels.visibility import Visibility
 from megalite.core.random import DropoutSite, name_key
 
 _WIDEST_FLASH_HEAD = 256
+_SDPA_NAMES = {
+    SDPBackend.CUDNN_ATTENTION: "SDPA cuDNN",
+    SDPBackend.FLASH_ATTENTION: "SDPA flash",
+    SDPBackend.EFFICIENT_ATTENTION: "SDPA memory-efficient",
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class CausalAttention:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, keys: DropoutKeys | None) -> Tensor:
         kernels, site = self._kernels, self._dropout
         window = self._window if self._window and self._window < k.shape[1] else None
-        fused = self._flash_attn if kernels.flash_attn and q.shape[-1] <= _WIDEST_FLASH_HEAD else _sdpa
+        fused = self._flash_attn if kernels.flash_attn and q.shape[-1] <= _WIDEST_FLASH_HEAD else self._sdpa
         out = None
         if kernels.fused_attention and (keys is None or site.probability == 0):
             out = fused(q, k, v, visibility, window, 0.0)
@@ -64,6 +69,7 @@ class CausalAttention:
     ) -> Tensor:
         package = self._kernels.flash_attn
         assert package is not None
+        self._kernels.ran.add("flash-attn")
         options: dict[str, object] = {"dropout_p": dropout, "causal": True}
         options["deterministic"] = self._kernels.config.deterministic_mode
         if window:
@@ -75,48 +81,56 @@ class CausalAttention:
         packed = (x.flatten(0, 1) for x in (q, k, v))
         return package.flash_attn_varlen_func(*packed, *offsets, queries, keys, **options).view(q.shape)
 
+    def _sdpa(
+        self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, window: int | None, dropout: float
+    ) -> Tensor | None:
+        """None where torch would fall back to its unfused kernel, which keeps every score."""
+        dtype, heads, queries = q.dtype, q.shape[2], range(k.shape[1] - q.shape[1], k.shape[1])
+        # `is_causal` pairs the first query with the first key. Only a GPU has a kernel that pairs the last ones.
+        masked = visibility.documents is not None or window is not None or (queries.start > 0 and not q.is_cuda)
+        q, k, v = (_for_sdpa(x, heads, masked=masked).transpose(1, 2) for x in (q, k, v))
+        bias = visibility.bias(queries, window, q.dtype) if masked else None
+        grouped = q.shape[1] != k.shape[1]
+        backend = self._gpu_backend(q, k, v, bias, dropout) if q.is_cuda else None
+        if q.is_cuda and backend is None:
+            message = f"no fused attention takes {dtype} heads of {q.shape[-1]} here; using slower matmuls"
+            warnings.warn(message, stacklevel=1)
+            return None
+        self._kernels.ran.add("SDPA" if backend is None else _SDPA_NAMES[backend])
+        if queries.start and not masked:
+            bias = causal_lower_right(1, 1)  # given the true sizes, it would allocate a host tensor of that shape
+            bias.seq_len_q, bias.seq_len_kv = len(queries), queries.stop
+        with nullcontext() if backend is None else sdpa_kernel(backend):
+            out = F.scaled_dot_product_attention(q, k, v, bias, dropout, is_causal=bias is None, enable_gqa=grouped)
+        return out.transpose(1, 2).to(dtype)
+
+    def _gpu_backend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float) -> SDPBackend | None:
+        """The fastest of SDPA's fused kernels that is right for these [batch, heads, seq, d] inputs."""
+        cuda, grouped = torch.backends.cuda, q.shape[1] != k.shape[1]
+        plain = bias is None and q.shape[2] == k.shape[2]
+        call = cuda.SDPAParams(q, k, v, bias, dropout, plain, grouped)
+        # With a mask, cuDNN's backward is known to give NaN at some lengths. And some of its kernels round the dropout
+        # probability to sixteenths, which torch 2.11 does not guard against.
+        cudnn_is_right = plain and (16 * dropout).is_integer()
+        usable = {
+            SDPBackend.CUDNN_ATTENTION: (
+                self._kernels.cudnn_attention and cudnn_is_right and cuda.can_use_cudnn_attention(call)
+            ),
+            SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention(call),
+            SDPBackend.EFFICIENT_ATTENTION: cuda.can_use_efficient_attention(call),
+        }
+        backends = [backend for backend, works in usable.items() if works]
+        if not backends:
+            return None
+        with sdpa_kernel(backends):  # among these, torch knows each GPU's best
+            return SDPBackend(torch._fused_sdp_choice(q, k, v, bias, dropout, plain, enable_gqa=grouped))
+
 
 def _for_sdpa(x: Tensor, heads: int, *, masked: bool) -> Tensor:
     # The one fused GPU kernel that takes a mask or fp32 has no grouped queries.
     if heads > x.shape[-2] and x.is_cuda and (masked or x.dtype.itemsize != 2):
         x = x.repeat_interleave(heads // x.shape[-2], dim=-2)
     return operand(x)
-
-
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, window: int | None, dropout: float) -> Tensor | None:
-    """None where torch would fall back to its unfused kernel, which keeps every score."""
-    dtype, heads, queries = q.dtype, q.shape[2], range(k.shape[1] - q.shape[1], k.shape[1])
-    # `is_causal` pairs the first query with the first key. Only a GPU has a kernel that pairs the last ones.
-    masked = visibility.documents is not None or window is not None or (queries.start > 0 and not q.is_cuda)
-    q, k, v = (_for_sdpa(x, heads, masked=masked).transpose(1, 2) for x in (q, k, v))
-    bias = visibility.bias(queries, window, q.dtype) if masked else None
-    grouped = q.shape[1] != k.shape[1]
-    backends = _fused_backends(q, k, v, bias, dropout, from_start=not queries.start) if q.is_cuda else None
-    if backends == []:
-        warnings.warn(
-            f"no fused attention takes {dtype} heads of {q.shape[-1]} here; using slower matmuls", stacklevel=1
-        )
-        return None
-    if queries.start and not masked:
-        bias = causal_lower_right(1, 1)  # given the true sizes, it would allocate a host tensor of that shape
-        bias.seq_len_q, bias.seq_len_kv = len(queries), queries.stop
-    with sdpa_kernel(backends) if backends else nullcontext():  # among these, torch knows each GPU's best
-        out = F.scaled_dot_product_attention(q, k, v, bias, dropout, is_causal=bias is None, enable_gqa=grouped)
-    return out.transpose(1, 2).to(dtype)
-
-
-def _fused_backends(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float, *, from_start: bool
-) -> list[SDPBackend]:
-    cuda, plain = torch.backends.cuda, bias is None and from_start
-    call = cuda.SDPAParams(q, k, v, bias, dropout, plain, q.shape[1] != k.shape[1])
-    usable = {
-        # With a mask, cuDNN's backward is known to give NaN at some lengths.
-        SDPBackend.CUDNN_ATTENTION: plain and cuda.can_use_cudnn_attention(call),
-        SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention(call),
-        SDPBackend.EFFICIENT_ATTENTION: cuda.can_use_efficient_attention(call),
-    }
-    return [backend for backend, works in usable.items() if works]
 
 
 @contextmanager

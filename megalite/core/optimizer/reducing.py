@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megalite.config.execution import ParallelConfig
+from megalite.core.kernels.matmul import Matmuls
 from megalite.core.optimizer.buckets import Bucket
 from megalite.core.units import Accumulate, Unit
 
@@ -20,7 +21,8 @@ class Reducer:
     The order of reductions depends on the program alone, never on which gradients happened to be written.
     """
 
-    def __init__(self, buckets_of: Mapping[Unit, Sequence[Bucket]], config: ParallelConfig) -> None:
+    def __init__(self, buckets_of: Mapping[Unit, Sequence[Bucket]], config: ParallelConfig, matmuls: Matmuls) -> None:
+        self.matmuls = matmuls
         self._overlap = config.overlap_grad_reduce
         self._buckets_of = buckets_of
         self._last_writer: dict[Bucket, Unit] = {}  # a microbatch's backward reaches a bucket's first unit last

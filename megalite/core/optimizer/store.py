@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from megalite.config.execution import ParallelConfig
+from megalite.core.kernels.matmul import Matmuls
 from megalite.core.mpu import MPU
 from megalite.core.optimizer.buckets import Bucket
 from megalite.core.optimizer.gathering import Gatherer
@@ -27,6 +28,7 @@ class ParameterStore:
         dtype: torch.dtype,
         config: ParallelConfig,
         stage_ranks: Sequence[int] = (0,),
+        matmuls: Matmuls | None = None,
     ) -> None:
         all_units = [unit for stage in stages for unit in stage]
         held: list[list[Unit]] = [[] for _ in mpu.pp.ranks]
@@ -66,7 +68,8 @@ class ParameterStore:
         buckets_of = {
             unit: list(dict.fromkeys(map(self._bucket_of.__getitem__, specs_of[unit]))) for unit in self.units
         }
-        self.gatherer, self.reducer = Gatherer(buckets_of, config), Reducer(buckets_of, config)
+        self.gatherer = Gatherer(buckets_of, config)
+        self.reducer = Reducer(buckets_of, config, matmuls or Matmuls())
 
     def pieces(self, state: str, *, owned_only: bool = False) -> Iterator[Piece]:
         """This rank's part of the master weights, a moment or the "gradient". All ranks' owned parts tile a tensor."""

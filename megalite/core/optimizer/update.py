@@ -1,7 +1,6 @@
 """The optimizer: norms of the whole model, clipping and the update of the master weights."""
 
 from collections.abc import Iterable, Sequence
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -26,7 +25,7 @@ class Optimizer:
     """Each element has one owner, so a sum over owned elements and all ranks covers the model exactly once."""
 
     def __init__(self, store: ParameterStore, config: OptimizerConfig, kernels: Kernels) -> None:
-        self.store, self.config, self.apex, self._device = store, config, kernels.apex, kernels.device
+        self.store, self.config, self._kernels = store, config, kernels
         self.moments = MOMENTS[config.optimizer]
         for bucket in store.buckets:
             bucket.state.update({name: torch.zeros_like(bucket.state["weight"]) for name in self.moments})
@@ -57,18 +56,18 @@ class Optimizer:
             if bucket not in downloads:  # 16-bit gradients are widened for the call, so they go a bucket at a time
                 calls.setdefault(bucket if bucket.grads.shard.itemsize == 2 else settings_of(bucket), []).append(bucket)
         for together in calls.values():
-            self._update(together, settings_of(together[0]), self.apex)
+            self._update(together, settings_of(together[0]))
         for bucket, download in downloads.items():
             download.finish()
-            self._update([bucket], settings_of(bucket), None)
+            self._update([bucket], settings_of(bucket))
         self.store.gatherer.refresh()
 
-    def _update(self, buckets: Sequence[Bucket], settings: updates.Settings, apex: ModuleType | None) -> None:
+    def _update(self, buckets: Sequence[Bucket], settings: updates.Settings) -> None:
         weights, *moments = ([bucket.state[name] for bucket in buckets] for name in ("weight", *self.moments))
         grads = [bucket.grads.shard if bucket.grads.on_host is None else bucket.grads.on_host for bucket in buckets]
         grads = [grad.to(weights[0].dtype) for grad in grads]
         if self.config.optimizer == "adam":
-            updates.adamw(weights, grads, moments[0], moments[1], settings, apex)
+            updates.adamw(updates.AdamState(weights, grads, *moments), settings, self._kernels)
         else:
             updates.sgd(weights, grads, moments[0], settings)
         for bucket in buckets:
@@ -78,7 +77,7 @@ class Optimizer:
         return (piece.values for piece in self.store.pieces(state, owned_only=True) if not piece.spec.adjusted)
 
     def _sum(self, terms: Iterable[Tensor]) -> Tensor:
-        zero = torch.zeros((), dtype=torch.float64, device=self._device)
+        zero = torch.zeros((), dtype=torch.float64, device=self._kernels.device)
         return torch.stack([zero, *(term.to(zero) for term in terms)]).sum()
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megalite.core.kernels import Kernels
-from megalite.core.kernels.matmul import add_product, matmul, operand
+from megalite.core.kernels.matmul import matmul, operand
 from megalite.core.mpu import MPU
 from megalite.core.tensor_parallel.embedding import VocabularyTable, check_ids
 from megalite.core.units import Context, accumulation_dtype
@@ -57,6 +57,7 @@ class VocabParallelHead(VocabularyTable):
 
     def __init__(self, vocab_size: int, features: int, mpu: MPU, kernels: Kernels, *, std: float, align: int) -> None:
         super().__init__(vocab_size, features, mpu, std=std, align=align)
+        self._matmuls = kernels.matmuls
         self._shard_statistics = kernels.region(_shard_statistics)
         self._overwrite_with_gradient = kernels.region(_overwrite_with_gradient)
 
@@ -99,5 +100,5 @@ class VocabParallelHead(VocabularyTable):
         if total is None:
             return loss, None
         self._overwrite_with_gradient(logits, labels, self._own_ids, log_sum, weights * scale)
-        add_product(total, logits.t(), x)
+        self._matmuls.add_product(total, logits.t(), x)
         return loss, (logits @ table).to(x.dtype)

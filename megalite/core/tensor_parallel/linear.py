@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from megalite.core.comm import Group
-from megalite.core.kernels.matmul import add_product, matmul, operand
+from megalite.core.kernels.matmul import matmul, operand
 from megalite.core.kernels.pointwise import add_bias
 from megalite.core.mpu import MPU
 from megalite.core.sharding import ParamSpec, ShardedModule
 from megalite.core.tensor_parallel import overlap
 from megalite.core.tensor_parallel.cuts import StreamCut, WeightCut
-from megalite.core.units import GradientSink, weight_gradient
+from megalite.core.units import GradientSink, add_product, weight_gradient
 from megalite.errors import UserError
 
 
@@ -49,7 +49,7 @@ class _GatherAndMultiply(torch.autograd.Function):
 
         def accumulate(total: Tensor) -> None:
             gathered = (early or group.all_gather(x, dim)).wait()
-            add_product(total.flatten(0, -2), grad.flatten(0, -2).t(), gathered.flatten(0, -2))
+            add_product(total.flatten(0, -2), grad.flatten(0, -2).t(), gathered.flatten(0, -2), sink)
 
         weight_grad = weight_gradient(weight, cut.scattering(accumulate), sink)
         return input_grad and input_grad.wait(), weight_grad, None, None, None, None, None
@@ -70,7 +70,7 @@ class _MultiplyAndScatter(torch.autograd.Function):
         input_grad, pieces = overlap.gather_and_multiply(grad, weight, group)
 
         def accumulate(total: Tensor) -> None:
-            add_product(total, torch.stack(pieces, dim=1).flatten(0, -2).t(), x.flatten(0, -2))
+            add_product(total, torch.stack(pieces, dim=1).flatten(0, -2).t(), x.flatten(0, -2), sink)
 
         return input_grad, weight_gradient(weight, accumulate, sink), None, None
 

@@ -64,7 +64,7 @@ class Norm(ShardedModule):
         self.weight = self.declare("weight", ParamSpec(shape=(features,), splits=splits, mean=1.0 - zero_centered))
         self.bias = None if rms else self.declare("bias", ParamSpec(shape=(features,), splits=splits))
         self._normalize = kernels.region(pointwise.normalize) if kernels else pointwise.normalize
-        self._apex = kernels.apex_norms if kernels else None
+        self._kernels = kernels
 
     def weights(self) -> pointwise.NormWeights:
         """For a region that fuses this norm with its neighbours, which it can unless the norm `communicates`."""
@@ -73,8 +73,10 @@ class Norm(ShardedModule):
     def forward(self, x: Tensor) -> Tensor:
         if self.communicates:
             return _NormalizeAcrossRanks.apply(x, self.weights().whole_gain, self.bias, self.epsilon, self.mpu.tp)
-        if self._apex is None:
+        if self._kernels is None or self._kernels.apex_norms is None:
             return self._normalize(x, self.weights())
+        self._kernels.ran.add("apex norms")
+        apex = self._kernels.apex_norms
         if self.bias is None:
-            return self._apex.fused_rms_norm_affine(x, self.weights().whole_gain, x.shape[-1:], self.epsilon)
-        return self._apex.fused_layer_norm_affine(x, self.weights().whole_gain, self.bias, x.shape[-1:], self.epsilon)
+            return apex.fused_rms_norm_affine(x, self.weights().whole_gain, x.shape[-1:], self.epsilon)
+        return apex.fused_layer_norm_affine(x, self.weights().whole_gain, self.bias, x.shape[-1:], self.epsilon)
