@@ -1,180 +1,184 @@
-"""Checks every GPU path against references, and then measures: make gpu-check
+"""Check every GPU path against plain torch in fp64, then time and profile a 1.3B model: make gpu-check
 
-It needs no network and installs nothing. Without a GPU it takes the same steps, small and uncompiled.
+It needs no network and installs nothing. The report is rewritten after each result, so a run may be cut short.
+Without a GPU it takes the same steps at a small size, which checks no GPU.
 """
 
-import contextlib
+import argparse
 import functools
-import io
+import json
 import multiprocessing
 import os
 import sys
-import tempfile
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from datetime import timedelta
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks import throughput
-from megalite.config.job import Config
-from megalite.config.parsing import parse_job
+from benchmarks.gpu_checks import CHECKS, Check, run_check
+from benchmarks.profile_step import profile_step
+from benchmarks.turns import gpus_are_exclusive
+from benchmarks.workloads import SHAPES, Workload
+from megalite.config.execution import ComputeConfig
 from megalite.core.kernels import Kernels
-from megalite.core.kernels.attention import CausalAttention
-from megalite.core.kernels.matmul import grouped_matmul
-from megalite.core.kernels.visibility import Visibility
+from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
-from megalite.core.random import DropoutSite
-from megalite.errors import UserError
-from megalite.training.launch import layout_of, make_deterministic
+from megalite.errors import UserError, reported_errors
+from megalite.training.device import has_gpus
+from megalite.training.doctor import facts_of
 from megalite.training.local_ranks import LocalRanks
-from megalite.training.recipe import Recipe
-from megalite.training.session import start
-from megalite.verification import compare
-from megalite.verification.shrink import prepare
-from megalite.verification.sides import compute_gradients, whole_tensors
 
-GPUS = torch.cuda.device_count()
-MODEL = f"""--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length {256 if GPUS else 16} --lr 1e-3
-    --max-position-embeddings 256 --tokenizer-type NullTokenizer --vocab-size 96 --mock-data --micro-batch-size 2
-    --global-batch-size 8 --train-iters 4 --eval-iters 0 --verify-full-size {"" if GPUS else "--no-compile"}"""
-LLAMA = """--bf16 --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
-    --group-query-attention --num-query-groups 2 --qk-layernorm --attention-dropout 0"""
-PACKED = "--reset-attention-mask --reset-position-ids --eod-mask-loss"
-EXPERTS = "--num-experts 4 --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 0.01"
-OFFLOAD = "--zero-stage 3 --optimizer-cpu-offload --param-offload-fraction 0.5"
-OVERLAP = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
-TP = "--tensor-model-parallel-size 2 --sequence-parallel --tp-comm-overlap"
-PP = "--pipeline-model-parallel-size 2 --pipeline-schedule"
-Check = Callable[[Config, MPU], None]
+Result = dict[str, Any]
+Wave = list[tuple[Check, int]]  # checks that run together, each with its first GPU
+
+_REPORT_VERSION = 1
+_RANKS_ON_A_CPU = 2
 
 
-def verified(config: Config, mpu: MPU) -> None:
-    """As `megalite verify`: against plain matmuls in fp64, on one process."""
-    config, recipe, _ = prepare(config, Recipe(), may_change_layout=True)
-    compare(config, recipe, mpu)
+class Report:
+    """Prints each result, and keeps the JSON file up to date."""
+
+    def __init__(self, path: Path, machine: dict[str, str], *, real_gpu: bool) -> None:
+        self._path, self._started = path, time.monotonic()
+        self.results: list[Result] = []
+        self._content = {"version": _REPORT_VERSION, "real_gpu": real_gpu, "finished": False, "machine": machine}
+        self._device = machine["device"].split(",")[0]
+        self._write()
+
+    def add(self, name: str, result: Result) -> None:
+        elapsed = round(time.monotonic() - self._started)
+        self.results.append({"name": name, "at_seconds": elapsed, **result})
+        self._write()
+        if result["status"] == "ok":
+            detail = f"on {self._device}"
+            if "kernels" in result:
+                detail += f": {', '.join(result['kernels']) or 'plain torch'}"
+        else:
+            detail = result["error"]
+        print(f"{elapsed:>4} s  {name:<34}{result['status']:<9}{detail}", flush=True)
+
+    def finish(self) -> None:
+        self._content["finished"] = True
+        self._write()
+
+    def _write(self) -> None:
+        draft = self._path.with_name(f"{self._path.name}.partial")
+        draft.write_text(json.dumps(self._content | {"results": self.results}, indent=1) + "\n")
+        draft.replace(self._path)
 
 
-def resumes_bit_for_bit(config: Config, mpu: MPU) -> None:
-    make_deterministic()
-
-    def weights_after(steps: int, **flags: str) -> dict[str, torch.Tensor]:
-        session = start(config.with_flags(**flags), mpu, Recipe())
-        while session.trainer.progress.iteration < steps:
-            session.trainer.update(compute_gradients(session))
-        if flags:
-            session.save()
-        session.finish_saves()
-        session.close()
-        return whole_tensors(session, "weight")
-
-    with tempfile.TemporaryDirectory() as folder:
-        whole, _, resumed = weights_after(4), *(weights_after(steps, save=folder, load=folder) for steps in (2, 4))
-    if differing := [name for name, weight in whole.items() if not torch.equal(weight, resumed[name])]:
-        raise UserError(f"{differing[0]} differs after a resume")
+def waves(checks: Sequence[Check], gpus: int, processes: int, *, exclusive: bool) -> Iterator[Wave]:
+    """Most of a check's time is compiling, so those of one rank share GPUs. NCCL's do not, since they could hang."""
+    alone = [check for check in checks if check.ranks == 1]
+    width = min(processes, gpus) if exclusive else processes
+    for first in range(0, len(alone), width):
+        yield [(check, index % gpus) for index, check in enumerate(alone[first : first + width])]
+    wave: Wave = []
+    for check in (check for check in checks if check.ranks > 1):
+        used = sum(other.ranks for other, _ in wave)
+        if wave and used + check.ranks > min(gpus, processes):
+            yield wave
+            wave, used = [], 0
+        wave.append((check, used))
+    if wave:
+        yield wave
 
 
-def replays_dropout(config: Config, mpu: MPU) -> None:
-    """A fused kernel draws its own masks. A recomputation must draw the same, and so come far closer than no masks."""
-
-    def gradient(**flags: object) -> torch.Tensor:
-        session = start(config.with_flags(**flags), mpu, Recipe())
-        compute_gradients(session)
-        session.close()
-        return torch.cat([x.flatten() for x in whole_tensors(session, "gradient").values()])
-
-    plain, rerun, undropped = gradient(), gradient(recompute_granularity="full"), gradient(attention_dropout=0.0)
-    if not (share := (rerun - plain).norm() / (undropped - plain).norm()) < 0.1:
-        raise UserError(f"recomputation changes the gradient by {share:.2g} of what dropout does")
-
-
-def kernels_hold_at_their_edges(config: Config, mpu: MPU) -> None:
-    """Fewer queries than keys, as context ranks have, heads that need padding, and experts with no tokens."""
-    kernels, device = Kernels(config.compute, mpu.device), mpu.device
-    plain = Kernels(config.with_flags(attention_backend="unfused", no_compile=True).compute, device)
-    generator, no_dropout = torch.Generator().manual_seed(0), DropoutSite("", 0, range(0), device)
-
-    def draw(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator).to(device, kernels.dtype)
-
-    def attend(chosen: Kernels, *inputs: torch.Tensor) -> torch.Tensor:
-        q, k, v = (x.detach().requires_grad_() for x in inputs)
-        out = CausalAttention(chosen, no_dropout)(q, k, v, Visibility(device), None)
-        return torch.cat([x.flatten() for x in (out, *torch.autograd.grad(out, (q, k, v), q))]).double()
-
-    for size in (128, 100):
-        inputs = draw(2, 48, 4, size), draw(2, 144, 2, size), draw(2, 144, 2, size)
-        exact = attend(plain, *(x.double() for x in inputs))
-        if not (attend(kernels, *inputs) - exact).norm() <= 3 * (attend(plain, *inputs) - exact).norm():
-            raise UserError(f"attention of the last queries is wrong with heads of {size}")
-    rows, matrices, sizes = draw(24, 32), draw(5, 16, 32).mT, [0, 5, 0, 19, 0]
-    product = grouped_matmul(rows, matrices, sizes, torch.tensor(sizes, device=device).cumsum(0, dtype=torch.int32))
-    exact = torch.cat([run.double() @ x.double() for run, x in zip(rows.split(sizes), matrices, strict=True)])
-    if not (product - exact).norm() <= torch.finfo(kernels.dtype).eps * exact.norm():
-        raise UserError("the grouped matmul is wrong where an expert has no tokens")
+def run_checks(report: Report, gpus: int, *, small: bool) -> None:
+    """With no `gpus`, on the CPU."""
+    room = gpus or _RANKS_ON_A_CPU
+    processes = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    possible = [check for check in CHECKS if check.ranks <= room]
+    for wave in waves(possible, room, processes, exclusive=gpus_are_exclusive()):
+        with ThreadPoolExecutor(len(wave)) as pool:
+            names = {
+                pool.submit(run_check, check, first if gpus else None, small=small): check.name for check, first in wave
+            }
+            for future in as_completed(names):
+                report.add(names[future], future.result())
+    for check in CHECKS:
+        if check not in possible:
+            report.add(check.name, {"status": "not run", "error": f"needs {check.ranks} GPUs"})
 
 
-# name -> (check, ranks, flags)
-CHECKS: dict[str, tuple[Check, int, str]] = {
-    "GPT-2 in bf16": (verified, 1, "--bf16"),
-    "fp16 with loss scaling": (verified, 1, "--fp16 --recompute-granularity full"),
-    "fp32": (verified, 1, "--attention-dropout 0"),
-    "Llama with grouped queries": (verified, 1, LLAMA),
-    "packed documents and windows": (verified, 1, f"{LLAMA} {PACKED} --window-size 9,0 --window-attn-skip-freq 2"),
-    "the same by SDPA": (verified, 1, f"{LLAMA} {PACKED} --window-size 9,0 --attention-backend fused"),
-    "attention with hashed dropout": (verified, 1, "--bf16 --deterministic-mode"),
-    "a kernel's own dropout": (replays_dropout, 1, "--bf16 --attention-dropout 0.5"),
-    "kernels at their edges": (kernels_hold_at_their_edges, 1, "--bf16"),
-    "the same, by SDPA": (kernels_hold_at_their_edges, 1, "--bf16 --attention-backend fused"),
-    "experts": (verified, 1, f"{LLAMA} {EXPERTS}"),
-    "offload": (verified, 1, f"--bf16 {OFFLOAD}"),
-    "resume": (resumes_bit_for_bit, 1, "--bf16 --deterministic-mode --async-save"),
-    "data ranks and experts": (verified, 2, f"{LLAMA} {OVERLAP} {EXPERTS} --expert-model-parallel-size 2"),
-    "tensor ranks": (verified, 2, f"--bf16 {TP}"),
-    "context ranks with ZeRO-3": (verified, 2, f"{LLAMA} {PACKED} --context-parallel-size 2 {OFFLOAD}"),
-    "interleaved pipeline ranks": (verified, 2, f"--bf16 {PP} interleaved"),
-    "a V of pipeline ranks": (verified, 2, f"--bf16 {PP} zb-v"),
-    "tensor, pipeline and data ranks": (verified, 8, f"--bf16 {TP} {PP} interleaved {OVERLAP}"),
-}
+def measurements(*, on_gpu: bool) -> dict[str, Callable[[], Result]]:
+    """In order of their worth."""
+    if on_gpu:
+        workload = Workload(shape=SHAPES["1.3B"], steps=4, microbatches=8)
+        return {
+            "1.3B beside the peer": functools.partial(_benchmark, "--shapes 1.3B --microbatches 8 --one-at-a-time"),
+            "profile of a 1.3B step": functools.partial(_profile, workload, on_gpu=True),
+            "124M beside the peer": functools.partial(_benchmark, "--shapes 124M --micro-batch 16"),
+        }
+    workload = Workload(shape=SHAPES["tiny"], steps=3, bf16=throughput.has_bf16(torch.device("cpu")))
+    return {
+        "a tiny model beside the peer": functools.partial(
+            _benchmark, f"--shapes tiny {'--fp32' * (not workload.bf16)}"
+        ),
+        "profile of a tiny step": functools.partial(_profile, workload, on_gpu=False),
+    }
 
 
-def run_check(name: str) -> str:
-    check, ranks, flags = CHECKS[name]
-    if ranks > (GPUS or 2):
-        return f"not run: needs {ranks} GPUs"
-    config = parse_job(f"{MODEL} {flags}".split(), ranks)
-    launcher = LocalRanks(
-        start_method="spawn" if GPUS else "fork", strict=not GPUS, on_gpus=GPUS > 0, timeout=timedelta(minutes=2)
-    )
-    try:
-        launcher.run(layout_of(config), functools.partial(_quietly, check, config))
-    except Exception as error:
-        return "\n".join([f"FAILED: {error}", *getattr(error, "__notes__", ())])
-    return "ok"
+def _benchmark(flags: str) -> Result:
+    [result] = throughput.main(f"--cases one {flags}".split())
+    return {"benchmark": result}
 
 
-def _quietly(check: Check, config: Config, mpu: MPU) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
-        check(config, mpu)
+def _profile(workload: Workload, *, on_gpu: bool) -> Result:
+    profile = _in_own_process(functools.partial(profile_step, workload), on_gpu=on_gpu)
+    print(f"\na step takes {profile['step_ms']:.1f} ms, and its kernels {profile['kernel_ms']:.1f} ms")
+    for row in profile["kernels"][:10]:
+        print(f"{row['ms']:>10.2f} ms {row['calls']:>6} x  {row['name'][:90]}")
+    return {"profile": profile}
+
+
+def _describe_machine(mpu: MPU) -> dict[str, str]:
+    return {"interpreter": sys.executable} | facts_of(Kernels(ComputeConfig(bf16=True, no_compile=True), mpu.device))
+
+
+def _in_own_process(function: Callable[[MPU], Any], *, on_gpu: bool) -> Any:
+    """This process must open no context, since a GPU in exclusive mode has only one."""
+    return LocalRanks(start_method="forkserver", on_gpus=on_gpu).run(Layout(), function)[0]
 
 
 def main() -> None:
-    failed = False
-    alone = [name for name, (_, ranks, _) in CHECKS.items() if ranks == 1]
-    # Most of a check's time is compiling, so those of one rank share the GPU. NCCL's do not, since they could hang.
-    with ProcessPoolExecutor(min(len(alone), os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
-        outcomes = dict(zip(alone, pool.map(run_check, alone), strict=True))
-    for name in CHECKS:
-        outcome = outcomes.get(name) or run_check(name)
-        failed |= outcome.startswith("FAILED")
-        print(f"{name:<36}{outcome}", flush=True)
-    print()
-    large = ["--shapes 124M --micro-batch 16", "--shapes 1.3B --microbatches 8 --one-at-a-time"]
-    small = "--shapes tiny" + " --fp32" * (not throughput.has_bf16(torch.device("cpu")))
-    for flags in large if GPUS else [small]:
-        throughput.main(f"--cases one {flags}".split())
-    sys.exit("a check failed" if failed else 0)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--report", type=Path, default=Path("gpu-check.json"), help="(default: %(default)s)")
+    path = parser.parse_args().report
+    if not path.parent.is_dir():
+        raise UserError(f"--report {path}: there is no folder {path.parent}")
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "benchmarks.gpu_checks"])
+
+    gpus = torch.cuda.device_count() if has_gpus() else 0
+    machine = _in_own_process(_describe_machine, on_gpu=gpus > 0) | {"GPUs": str(gpus)}
+    del machine["kernels"]  # each check names its own
+    real_gpu = gpus > 0 and not machine["device"].startswith("Null GPU")
+    report = Report(path, machine, real_gpu=real_gpu)
+    print(*(f"{name:<15}{fact}" for name, fact in machine.items()), sep="\n")
+    banner = "" if real_gpu else f"\n*** NO GPU IS CHECKED: this runs on the {'null GPU' if gpus else 'CPU'} ***\n"
+    print(banner, flush=True)
+
+    run_checks(report, gpus, small=not real_gpu)
+    for name, measure in measurements(on_gpu=gpus > 0).items():
+        if gpus and not real_gpu:
+            report.add(name, {"status": "not run", "error": "the null GPU has no times"})
+            continue
+        try:
+            report.add(name, {"status": "ok", **measure()})
+        except (Exception, SystemExit) as error:  # the next one may still work
+            report.add(name, {"status": "FAILED", "error": f"{type(error).__name__}: {error}"})
+    report.finish()
+
+    kernels = {name for result in report.results for name in result.get("kernels", ())}
+    print(f"\nKernels that passed a check: {', '.join(sorted(kernels))}\nThe report is in {path}{banner}")
+    if failed := [result["name"] for result in report.results if result["status"] == "FAILED"]:
+        raise UserError(f"these failed: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":
-    main()
+    with reported_errors():
+        main()

@@ -3,10 +3,12 @@
 import argparse
 import dataclasses
 import json
+import multiprocessing
 import platform
 import re
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,11 @@ import torch
 from benchmarks import peers
 from benchmarks.chart import chart
 from benchmarks.peer_models import HAS_TRANSFORMERS
-from benchmarks.turns import Side, take_turns
+from benchmarks.turns import Side, gpus_are_exclusive, take_turns
 from benchmarks.workloads import SHAPES, Workload, megalite
 from megalite.core.kernels.matmul import operand_dtype
+from megalite.errors import reported_errors
+from megalite.training.device import has_gpus
 from megalite.training.throughput import flops_per_token
 
 _PEER = "Hugging Face" if HAS_TRANSFORMERS else "plain torch"
@@ -72,9 +76,12 @@ def compare(case: str, title: str, args: argparse.Namespace, device: torch.devic
     shape = dataclasses.replace(SHAPES[title], micro_batch=args.micro_batch or SHAPES[title].micro_batch)
     changes = changes | ({"microbatches": args.microbatches} if args.microbatches else {})
     workload = Workload(shape=shape, steps=args.warmup + args.rounds, bf16=not args.fp32, **changes)
-    rate = matmul_rate(device, torch.float32 if args.fp32 else torch.bfloat16)
+    # In a process that ends, since a GPU in exclusive mode has only one context.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), torch.set_num_threads, (args.cores,)) as pool:
+        rate = pool.submit(matmul_rate, device, torch.float32 if args.fp32 else torch.bfloat16).result()
     ceiling = rate * workload.ranks if device.type == "cuda" else rate  # CPU ranks share the cores
-    batches = [{name: side} for name, side in sides.items()] if args.one_at_a_time else [sides]
+    one_at_a_time = args.one_at_a_time or gpus_are_exclusive()
+    batches = [{name: side} for name, side in sides.items()] if one_at_a_time else [sides]
     results = {name: x for batch in batches for name, x in take_turns(batch, workload, args.warmup, args.cores).items()}
     ours, rows = next(iter(results.values())), {}
     for name, theirs in results.items():
@@ -111,7 +118,7 @@ def device_name(device: torch.device, cores: int) -> str:
     return f"{cores} cores of {model[1] if model else platform.machine()}"
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["6x384", "124M", "llama"])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
@@ -126,12 +133,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--chart", type=Path, help="draw them here, as SVG")
     args = parser.parse_args(argv)
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device("cuda" if has_gpus() else "cpu")
     if not args.fp32 and not has_bf16(device):
         parser.error("this CPU has no bf16 instructions, and a peer would take minutes for a step; add --fp32")
     if not HAS_TRANSFORMERS and ("llama" in args.shapes or {"tp", "pp"} & {*args.cases}):
         parser.error("the llama shape and the tp and pp cases need transformers")
-    torch.set_num_threads(args.cores)
     setting = {
         "device": device_name(device, args.cores),
         "torch": torch.__version__,
@@ -151,7 +157,9 @@ def main(argv: list[str] | None = None) -> None:
             args.json.write_text(json.dumps(report, indent=1) + "\n")
         if args.chart:
             args.chart.write_text(chart(report))
+    return list(results.values())
 
 
 if __name__ == "__main__":
-    main()
+    with reported_errors():
+        main()

@@ -1,6 +1,7 @@
 """Runs trainers in processes of their own, a step each in turn, so that a drift in the machine hits all alike."""
 
 import contextlib
+import ctypes
 import io
 import multiprocessing
 import os
@@ -21,6 +22,7 @@ from megalite.config.job import Config
 from megalite.core.kernels import keep_freed_memory
 from megalite.core.mpu import MPU, connect
 from megalite.core.rendezvous import file_store
+from megalite.training.device import open_gpu
 from megalite.training.launch import layout_of
 
 
@@ -35,6 +37,15 @@ class Measurements:
     seconds: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     peak_bytes: int = 0  # of the fullest rank: allocated on a GPU, resident on a CPU
+
+
+def gpus_are_exclusive() -> bool:
+    """Whether the first GPU takes one process at a time, as many clusters have it."""
+    if not torch.cuda.is_available():
+        return False
+    mode, compute_mode_attribute = ctypes.c_int(), 20  # from cuda.h; torch does not tell
+    ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(mode), compute_mode_attribute, 0)
+    return mode.value != 0
 
 
 def take_turns(sides: Mapping[str, Side], workload: Workload, warmup: int, cores: int) -> dict[str, Measurements]:
@@ -72,9 +83,7 @@ def _serve(pipe: Connection, side: Side, workload: Workload, rank: int, threads:
     if side.keeps_freed_memory:
         keep_freed_memory()
     config, on_gpu = workload.config(side.flags), torch.cuda.is_available()
-    device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
-    if on_gpu:
-        torch.cuda.set_device(device)
+    device = open_gpu(rank) if on_gpu else torch.device("cpu")
     with connect(layout_of(config), rank, device, timedelta(minutes=30), file_store(meeting, workload.ranks)) as mpu:
         with contextlib.redirect_stdout(io.StringIO()):
             step = side.make(workload, config, mpu)

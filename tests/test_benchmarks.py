@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import gpu_check, peer_models, peers
+from benchmarks import gpu_check, gpu_checks, peer_models, peers
 from benchmarks.chart import chart
 from benchmarks.workloads import Shape, Workload
-from megalite.core.kernels import attention
+from megalite.core.kernels.attention import CausalAttention
 from megalite.training.launch import layout_of
 from megalite.training.recipe import Recipe
 from megalite.training.session import start
@@ -71,18 +71,62 @@ def test_the_chart_shows_the_recorded_results():
 
 
 @pytest.mark.slow
-def test_the_gpu_check_passes():
-    result = run(sys.executable, "-m", "benchmarks.gpu_check", cwd=REPOSITORY)
+def test_the_gpu_check_says_that_it_checked_no_gpu(tmp_path):
+    result = run(sys.executable, "-m", "benchmarks.gpu_check", "--report", tmp_path / "report.json")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(" ok\n") >= 17
-    assert "speed of the first" in result.stdout
+    assert result.stdout.count("NO GPU IS CHECKED: this runs on the CPU") == 2
+    assert result.stdout.rstrip().endswith("***")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["real_gpu"], report["finished"]) == (False, True)
+    *checks, benchmark, profile = report["results"]
+    assert [check["name"] for check in checks if check["status"] != "ok"] == ["tensor, pipeline and data ranks"]
+    assert benchmark["benchmark"]["sides"]["megalite"]["tokens_per_second"] > 0
+    assert "aten::mm" in [row["name"] for row in profile["profile"]["kernels"]]
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the planted fault reaches only forked ranks")
-def test_the_gpu_check_notices_a_wrong_kernel(monkeypatch):
-    monkeypatch.setattr(
-        attention,
-        "_sdpa",
-        lambda q, k, v, seen, window, dropout, sdpa=attention._sdpa: sdpa(q, k, v, seen, None, dropout),
-    )
-    assert gpu_check.run_check("the same by SDPA").startswith("FAILED: the layout is another run")
+def with_windows_ignored(config, mpu):
+    sdpa = CausalAttention._sdpa
+    CausalAttention._sdpa = lambda self, q, k, v, seen, window, dropout: sdpa(self, q, k, v, seen, None, dropout)
+    return gpu_checks.verified(config, mpu)
+
+
+def with_dropout_in_sixteenths(config, mpu):
+    site = gpu_checks.DropoutSite
+    gpu_checks.DropoutSite = lambda name, probability, *rest: site(name, round(16 * probability) / 16, *rest)
+    return gpu_checks.drops_its_share(config, mpu)
+
+
+@pytest.mark.parametrize(
+    ("name", "faulty", "message"),
+    [
+        ("packed documents by SDPA", with_windows_ignored, "the layout is another run"),
+        ("dropout's probability", with_dropout_in_sixteenths, "attention drops 0.12"),
+    ],
+)
+def test_the_gpu_check_notices_a_wrong_kernel(name, faulty, message):
+    [check] = (check for check in gpu_checks.CHECKS if check.name == name)
+    result = gpu_checks.run_check(check._replace(function=faulty), None, small=True)
+    assert result["status"] == "FAILED"
+    assert result["error"].startswith(message)
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.parametrize(("gpus", "processes"), [(1, 16), (2, 2), (8, 5), (8, 96)])
+def test_checks_share_a_gpu_only_where_that_is_safe(gpus, processes, exclusive):
+    checks = [check for check in gpu_checks.CHECKS if check.ranks <= gpus]
+    waves = list(gpu_check.waves(checks, gpus, processes, exclusive=exclusive))
+    assert [check for wave in waves for check, _ in wave] == checks
+    for wave in waves:
+        used = [first + rank for check, first in wave for rank in range(check.ranks)]
+        assert max(used) < gpus
+        if exclusive or any(check.ranks > 1 for check, _ in wave):
+            assert len(set(used)) == len(used)
+    if not exclusive:
+        assert len(waves[0]) == min(processes, 16)
+
+
+def test_a_report_that_is_cut_short_has_the_results_so_far(tmp_path):
+    report = gpu_check.Report(tmp_path / "report.json", {"device": "CPU"}, real_gpu=False)
+    report.add("first", {"status": "ok", "kernels": []})
+    written = json.loads((tmp_path / "report.json").read_text())
+    assert (written["finished"], [result["name"] for result in written["results"]]) == (False, ["first"])
