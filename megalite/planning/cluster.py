@@ -9,7 +9,7 @@ GIB = 2**30
 USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL's buffers and the allocator's gaps
 
 # Shares of the data sheets' rates. The first two are fitted; docs/planning.md names the runs.
-MATMUL_EFFICIENCY = 0.76
+MATMUL_EFFICIENCY = 0.68
 LINK_EFFICIENCY = 0.6
 MEMORY_EFFICIENCY = 0.8
 ATTENTION_EFFICIENCY = 0.55

@@ -58,7 +58,7 @@ def probe_gpt(config: Config, mpu: MeteredMPU, kernels: MeteredKernels, vocab_si
         head = NextTokenLoss(parts, None if model.untie_embeddings_and_output_weights else gpt.embedding)
         embedding, norm = gpt.units
         specs = _specs(units := [embedding, *blocks.values(), norm, head])
-        store = ParameterStore([units], mpu, kernels.dtype, ParallelConfig())
+        store = ParameterStore([units], mpu, kernels.dtype, ParallelConfig(), matmuls=kernels.matmuls)
         store.reducer.zero()
 
         batch, count = _batch(config), torch.ones((), dtype=torch.float64, device=META)

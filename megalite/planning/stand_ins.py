@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from megalite.config.job import Config
 from megalite.core.comm import Group, Pending
 from megalite.core.kernels import Function, Kernels
+from megalite.core.kernels.matmul import Matmuls
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
 from megalite.planning.meter import Meter, bytes_of, signature, tensors_in
@@ -56,6 +57,7 @@ class MeteredKernels(Kernels):
         self._traces: dict[object, _Trace] = {}
         self.fused_attention &= not config.compute.fp64
         self.fused_attention_dropout = self.fused_attention and not config.compute.deterministic_mode
+        self.matmuls = Matmuls(addmm_wgrad=not config.compute.no_gradient_accumulation_fusion)
         masks = config.data.reset_attention_mask or config.data.dataloader_inter_document_masking
         asked = config.compute.use_flash_attn or config.compute.attention_backend == "flash"
         if asked or not (masks or config.model.window_size):  # with no mask, SDPA's kernel is like flash-attn's
@@ -145,7 +147,8 @@ def _trace(function: Callable[..., Any], leaves: list[Any]) -> _Trace:
     places = {index: x.untyped_storage() for index, x in enumerate(inputs) if isinstance(x, Tensor)}
     kept = [index for index, storage in places.items() if storage in storages]
     derived = sum(storage.nbytes() for storage in storages - set(places.values()))
-    if derived >= (widest := max(map(bytes_of, inputs))):
+    widest = max(map(bytes_of, inputs))
+    if derived >= widest / 2:  # a gate is half as wide as its input
         wide = [index for index in places if bytes_of(inputs[index]) == widest]
         kept, derived = (wide, 0) if len(wide) == 1 else ([], widest)
     outputs = [(x.shape, x.dtype, x.requires_grad) for x in tensors_in(result)]

@@ -17,10 +17,10 @@ from megalite.planning.cluster import Cluster
 from megalite.planning.predictor import Predictor
 from tests.jobs import CP2, EP2, GRID, OVERLAP, PP2, SP, TP2, Job
 
-# Attention dropout is off because a CPU would take another path for it than the GPU that the planner assumes.
+# Attention dropout and the fused wgrad are off, because a CPU has other paths for them than the planner's GPU.
 MODEL = """--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 64 --max-position-embeddings 64
     --tokenizer-type NullTokenizer --vocab-size 511 --mock-data --micro-batch-size 2 --global-batch-size 8
-    --train-iters 2 --eval-iters 0 --lr 1e-4 --attention-dropout 0 --no-compile"""
+    --train-iters 2 --eval-iters 0 --lr 1e-4 --attention-dropout 0 --no-gradient-accumulation-fusion --no-compile"""
 LLAMA = """--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear --hidden-dropout 0
     --group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights"""
 WIDE = "--hidden-size 192 --seq-length 16 --hidden-dropout 0"  # so that the parameters outweigh the activations
