@@ -6,11 +6,13 @@ import shutil
 import site
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from examples.demo import free_port
 from megalite.commands import main
@@ -139,3 +141,13 @@ def test_the_installed_package_trains_outside_the_checkout(gpt2, tmp_path, sourc
     assert succeed(python, "-c", "import megalite; print(megalite.__file__)").startswith(str(tmp_path))
     assert len(logged(succeed(tmp_path / "venv/bin/megalite", "pretrain", *gpt2.argv), "lm loss")) == 3
     assert len(logged(succeed(*torchrun(2, python), "-m", "megalite", "pretrain", *gpt2.argv), "lm loss")) == 3
+
+
+@pytest.mark.parametrize(
+    ("version", "fits"),
+    [("2.11.0a0+eb65b36914.nv26.02", True), ("2.11.0", True), ("2.16.0", True), ("2.10.0", False)],
+)
+def test_the_torch_of_nvidias_images_satisfies_the_package(version, fits):
+    dependencies = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
+    [wanted] = (each for each in map(Requirement, dependencies) if each.name == "torch")
+    assert wanted.specifier.contains(version, prereleases=True) == fits
