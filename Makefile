@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CUDA_VENV ?= .venv-cuda
+CUDA_TORCH ?= 2.14.1
+REPORT ?= gpu-check.json
 
-.PHONY: demo test test-all lint benchmark gpu-check
+.PHONY: demo test test-all test-gpu-path lint benchmark gpu-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -11,6 +14,10 @@ test: .venv/installed-dev
 
 test-all: .venv/installed-dev
 	$(BIN)/pytest
+
+# The CUDA code on the null GPU. For another torch: make test-gpu-path CUDA_TORCH=2.11.0 CUDA_VENV=.venv-cuda-2.11
+test-gpu-path: $(CUDA_VENV)/installed-$(CUDA_TORCH)
+	$(CUDA_VENV)/bin/pytest --numprocesses 2 --dist worksteal tests/gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -24,7 +31,7 @@ benchmark: .venv/installed-dev
 
 # Installs nothing, since a compute node may reach no package index.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
+	$(PYTHON) benchmarks/container_python.py -m benchmarks.gpu_check --report $(REPORT)
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "megalite needs Python 3.11 or later: make PYTHON=...")'
@@ -36,4 +43,14 @@ gpu-check:
 .venv/installed-dev: .venv/installed requirements-dev.txt
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps --only-binary :all: megatron-core==0.16.1
+	touch $@
+
+# flash-attn's Python layer alone, in a folder of its own so that tests can also run without it.
+$(CUDA_VENV)/installed-$(CUDA_TORCH): requirements.txt requirements-gpu-path.txt
+	$(PYTHON) -m venv $(CUDA_VENV)
+	rm -f $(CUDA_VENV)/installed-*
+	grep -v '^torch==' requirements.txt >$(CUDA_VENV)/requirements.txt
+	$(CUDA_VENV)/bin/pip install --quiet torch==$(CUDA_TORCH) -r $(CUDA_VENV)/requirements.txt -r requirements-gpu-path.txt
+	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE $(CUDA_VENV)/bin/pip install --quiet \
+		--no-build-isolation --no-deps --upgrade --target $(CUDA_VENV)/flash-attn flash-attn==2.8.3.post2
 	touch $@

@@ -57,6 +57,7 @@ class Job:
     loss_scaling: bool = False  # the dynamic scale of --fp16, in any precision
     strict: bool = True
     on_gpus: bool = False
+    machine: object = None  # a null GPU to run on
 
     def plus(self, flags="", dp=None, **fields):
         return replace(self, flags=f"{self.flags} {flags}", dp=dp or self.dp, **fields)
@@ -84,6 +85,8 @@ class Job:
 
     def run(self, function, *args):
         """`function(mpu, job, *args)` on every rank."""
+        if self.machine:
+            return self.machine.run_ranks(layout_of(self.config), function, self, *args)
         return run_ranks(layout_of(self.config), function, self, *args, strict=self.strict, on_gpus=self.on_gpus)
 
     def train(self, *, before=None):

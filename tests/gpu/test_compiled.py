@@ -1,0 +1,87 @@
+"""Full-size and compiled jobs, through inductor and ptxas. Each plays one rank, and only small tensors have values."""
+
+import re
+import shlex
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from megalite.config.parsing import parse_job
+from megalite.core.mpu import connect
+from megalite.model.router import Router
+from megalite.planning.cluster import Cluster
+from megalite.planning.predictor import Predictor
+from megalite.training.device import open_gpu
+from megalite.training.launch import layout_of
+from megalite.training.recipe import Recipe
+from megalite.training.session import start
+from megalite.verification.shrink import generated_data
+from tests.null_gpu import REPOSITORY, Machine, tracing
+
+VOCABULARIES = {"gpt3_345m": 50257, "gpt3_1.3b": 50257, "gpt3_175b": 50257, "llama3_8b": 128256, "mixtral_8x7b": 32000}
+
+
+def recipe_config(name, flags=""):
+    """With only as many microbatches as it takes to fill the pipeline twice."""
+    text = (REPOSITORY / f"examples/recipes/{name}.sh").read_text()
+    gpus = int(re.search(r"for (\d+) A100s", text)[1])
+    words = shlex.split(text.split("megalite pretrain")[1].replace("\\\n", "").replace('"$@"', ""))
+    words += f"--tokenizer-type NullTokenizer --vocab-size {VOCABULARIES[name] - 1} --eval-iters 0 {flags}".split()
+    config = parse_job(words, gpus, own_data=True)
+    microbatches = 2 * config.parallel.pipeline_model_parallel_size
+    batch = microbatches * config.run.micro_batch_size * config.data_parallel_size
+    two_steps = {"train_samples": None, "train_iters": 2, "lr_warmup_iters": 0, "lr_warmup_samples": 0}
+    return config.with_flags(global_batch_size=batch, rampup_batch_size=(), **two_steps)
+
+
+@mock.patch.object(Router, "figures", lambda *_: {})  # other stages' routers have counted no tokens to divide by
+def as_the_first_rank(config):
+    """The second step's calls and peak memory, and the optional kernels."""
+    with connect(layout_of(config), 0, open_gpu(0), timedelta(minutes=10), dist.HashStore()) as mpu:
+        session = start(config, mpu, Recipe(dataset=generated_data), quiet=True)
+        assert session.kernels.compiled, session.kernels.notices
+        session.trainer.step(session.data.train.load(0))
+        torch.cuda.reset_peak_memory_stats()  # compiling takes memory of its own
+        with tracing() as trace:
+            session.trainer.step(session.data.train.load(config.global_batch_size))
+        session.close()
+    return trace, torch.cuda.max_memory_allocated(), session.kernels.ran
+
+
+def check_compiled_step(config, trace):
+    names = {call.detail for call in trace if call.kind == "compiled"}
+    assert len(names) >= 8
+    assert all(name.startswith("triton_") for name in names)
+    if not config.model.num_experts:
+        assert sum(call.kind == "sync" for call in trace) == 1
+        assert sum(call.kind == "copy" and "H" in call.detail for call in trace) == 1
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (REPOSITORY / "examples/recipes").iterdir()))
+def test_a_recipe_runs_compiled_in_the_memory_that_the_planner_says(name):
+    config = recipe_config(name)
+    machine = Machine(sm=80, flash_attn=True, apex=True, values=False, alone=True)
+    trace, peak, _ = machine.call(as_the_first_rank, config)
+    check_compiled_step(config, trace)
+    planned = Predictor(Cluster.of("a100-80gb"), VOCABULARIES[name])(config).first_memory.total
+    print(f"{name}: planned {planned / 2**30:.2f} GiB, allocated {peak / 2**30:.2f} GiB")
+    assert planned == pytest.approx(peak, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "kernels"),
+    [
+        ("gpt3_345m", "", {"SDPA flash"}),
+        ("llama3_8b", "--reset-attention-mask --reset-position-ids --eod-mask-loss", {"SDPA memory-efficient"}),
+        ("mixtral_8x7b", "--num-layers 8 --num-layers-per-virtual-pipeline-stage 1", {"SDPA cuDNN", "grouped_mm"}),
+    ],
+    ids=["gpt", "packed llama", "experts"],
+)
+def test_a_model_runs_compiled_on_an_h100_without_the_packages(name, flags, kernels):
+    config = recipe_config(name, f"--num-layers 2 {flags}")
+    trace, _, ran = Machine(sm=90, values=False, alone=True).call(as_the_first_rank, config)
+    check_compiled_step(config, trace)
+    assert ran == {"compiled regions", "addmm wgrad", "fused Adam", *kernels}

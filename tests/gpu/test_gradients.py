@@ -1,0 +1,191 @@
+"""Every kernel path and kind of parallelism gives the reference model's gradients on the null GPU."""
+
+import functools
+
+import pytest
+
+from tests.jobs import (
+    CP2,
+    EP2,
+    EXPERTS,
+    GRID,
+    OVERLAP,
+    PP2,
+    PP3,
+    SP,
+    TP2,
+    assemble,
+    assert_same_run,
+    set_weights,
+    snapshot,
+)
+from tests.null_gpu import Machine, calls
+from tests.reference_gpt import untidy_values
+
+MACHINES = {
+    "A100": Machine(sm=80),
+    "H100": Machine(sm=90),
+    "A100+packages": Machine(sm=80, flash_attn=True, apex=True),
+    "H100+packages": Machine(sm=90, flash_attn=True, apex=True),
+}
+OFFLOAD = "--zero-stage 3 --optimizer-cpu-offload --param-offload-fraction 0.5"
+WINDOWS = "--window-size 4,0 --window-attn-skip-freq 2"
+# Every token goes to every expert, so that rounding cannot change a router's choice.
+ALL_EXPERTS = "--num-experts 2 --moe-router-topk 2 --moe-ffn-hidden-size 16 --moe-z-loss-coeff 0.3"
+
+# name -> the model, its flags, and the data ranks
+LAYOUTS = {
+    "tensor": ("gpt2", TP2, 1),
+    "sequence": ("llama", f"{TP2} {SP} --tp-comm-overlap", 1),
+    "2d": ("gpt2", GRID, 1),
+    "1f1b": ("gpt2", f"{PP2} --recompute-granularity full", 1),
+    "interleaved": ("llama", f"{PP2} --num-layers 4 --pipeline-schedule interleaved", 1),
+    "zero-bubble": ("gpt2", f"{PP2} --num-layers 4 --pipeline-schedule zb-v", 1),
+    "context": ("gpt2", CP2, 1),
+    "packed context": ("llama", f"{CP2} {WINDOWS}", 1),
+    "zero1": ("gpt2", OVERLAP, 2),
+    "zero3 offloaded": ("llama", OFFLOAD, 2),
+}
+
+
+@functools.cache
+def reference(job):
+    return job.reference()
+
+
+@pytest.fixture
+def jobs(small_gpt2, small_llama):
+    return {"gpt2": small_gpt2, "llama": small_llama}
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "dp"),
+    [
+        pytest.param("gpt2", "", 1, id="gpt2"),
+        pytest.param("llama", f"{EXPERTS} --optimizer sgd", 1, id="llama with experts"),
+        *(pytest.param(*layout, id=name) for name, layout in LAYOUTS.items()),
+        pytest.param("gpt2", f"{EXPERTS} {EP2} --zero-stage 2", 2, id="experts"),
+        pytest.param("gpt2", f"{PP3} --num-layers 6 --pipeline-schedule interleaved", 1, id="a middle stage"),
+    ],
+)
+def test_a_run_in_fp64_is_the_reference_run(jobs, model, flags, dp):
+    job = jobs[model].plus(f"--fp64 {flags}", dp)
+    assert_same_run(job.plus(machine=MACHINES["H100+packages"]).record(), job.reference())
+
+
+def one_step(mpu, job):
+    """Its gradients, the calls that the device saw, and the kernels that megalite says it ran."""
+    session = job.start(mpu, quiet=True)
+    trainer = session.trainer
+    set_weights(trainer.store, untidy_values)
+    calls.clear()
+    result = trainer.compute_gradients(session.data.train.load(0))
+    gradients = snapshot(trainer.store.pieces("gradient"), trainer.loss_scale)
+    trainer.update(result)
+    session.close()
+    return gradients, set(calls), session.kernels.ran
+
+
+# What the device must have seen, for each kernel that megalite may say it ran.
+EVIDENCE = {
+    "flash-attn": {"flash_attn.bwd", "flash_attn.varlen_bwd"},
+    "SDPA cuDNN": {"_scaled_dot_product_cudnn_attention_backward"},
+    "SDPA memory-efficient": {"_efficient_attention_backward"},
+    "apex norms": {"apex.norm"},
+    "apex wgrad": {"apex.wgrad"},
+    "apex Adam": {"apex.adam"},
+    "grouped_mm": {"_grouped_mm"},
+}
+
+
+# Of a gradient's norm. 16 units in the last place; fp32 has 64, because there the sums are rounded as coarsely too.
+ROUNDING = {"bfloat16": 2**-3, "float16": 2**-6, "float32": 2**-17}
+
+
+def checked_kernels(job, machine):
+    """Compare each gradient of a step with the reference's, and return the optional kernels that ran."""
+    job = job.plus("--train-iters 1")
+    gradients, seen, said = zip(*job.plus(machine=machine).run(one_step), strict=True)
+    seen, said, gradients = set().union(*seen), set().union(*said), assemble(gradients)
+    for kernel, evidence in EVIDENCE.items():
+        assert (kernel in said) == bool(evidence & seen), kernel
+
+    expected = reference(job)["steps"][0]["gradients"]
+    for name, exact in expected.items():
+        # The keys' bias cannot change a softmax. Its gradient is terms like the gain's that cancel, and their rounding.
+        size = expected[name.replace("k_layernorm.bias", "k_layernorm.weight")].norm()
+        assert (gradients[name] - exact).norm() <= ROUNDING[job.config.compute.precision] * size, name
+    return said
+
+
+@pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
+@pytest.mark.parametrize(
+    ("model", "flags", "dp"),
+    [
+        *(pytest.param(*layout, id=name) for name, layout in LAYOUTS.items()),
+        pytest.param("llama", f"{ALL_EXPERTS} {EP2} {OVERLAP}", 2, id="experts"),
+    ],
+)
+def test_a_layout_in_bf16_is_within_rounding(jobs, machine, model, flags, dp):
+    ran = checked_kernels(jobs[model].plus(f"--bf16 --attention-dropout 0 {flags}", dp), machine)
+    assert ("flash-attn" in ran, "apex wgrad" in ran) == (machine.flash_attn, machine.apex)
+    assert any(name.startswith("SDPA") for name in ran) != machine.flash_attn
+
+
+UNMASKED = ("SDPA flash", "SDPA cuDNN", "flash-attn", "flash-attn")  # on each of the machines
+MASKED = ("SDPA memory-efficient", "SDPA memory-efficient", "flash-attn", "flash-attn")
+PATHS = {
+    "gpt2": ("gpt2", "--bf16", UNMASKED),
+    "fp16": ("gpt2", "--fp16 --initial-loss-scale 1024", UNMASKED),
+    "grouped queries": ("gpt2", "--bf16 --group-query-attention --num-query-groups 2", UNMASKED),
+    "documents and windows": ("llama", f"--bf16 {WINDOWS}", MASKED),
+    "experts": ("gpt2", f"--bf16 {ALL_EXPERTS}", UNMASKED),
+    "fp32": ("llama", "", ("SDPA memory-efficient",) * 4),
+    "heads too wide for flash": ("gpt2", "--bf16 --kv-channels 264", ("SDPA memory-efficient",) * 4),
+    "hashed dropout": ("gpt2", "--bf16 --deterministic-mode --attention-dropout 0.3", (None,) * 4),
+}
+
+
+@pytest.mark.parametrize("machine_name", MACHINES)
+@pytest.mark.parametrize("path", PATHS)
+def test_a_kernel_path_is_taken_and_is_within_rounding(jobs, path, machine_name):
+    (model, flags, attentions), machine = PATHS[path], MACHINES[machine_name]
+    expected = {attentions[list(MACHINES).index(machine_name)]} - {None}
+    expected |= {"apex norms", "apex Adam"} if machine.apex else {"fused Adam"}
+    if path != "fp32":
+        expected.add("apex wgrad" if machine.apex else "addmm wgrad")
+    if path == "experts" and machine.sm == 90:
+        expected.add("grouped_mm")
+    assert checked_kernels(jobs[model].plus(f"--attention-dropout 0 {flags}"), machine) == expected
+
+
+EVERYTHING = {"flash-attn", "apex norms", "apex wgrad", "apex Adam", "grouped_mm"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "gone", "instead"),
+    [
+        ("--no-gradient-accumulation-fusion", "apex wgrad", set()),
+        ("--no-persist-layer-norm", "apex norms", set()),
+        ("--no-fused-adam", "apex Adam", set()),
+        ("--no-moe-grouped-gemm", "grouped_mm", set()),
+        ("--attention-backend fused", "flash-attn", {"SDPA cuDNN"}),
+        ("--attention-backend unfused", "flash-attn", set()),
+    ],
+)
+def test_a_flag_turns_its_kernel_off_and_no_other(small_gpt2, flags, gone, instead):
+    job = small_gpt2.plus(f"--bf16 --attention-dropout 0 {ALL_EXPERTS} {flags}")
+    assert checked_kernels(job, MACHINES["H100+packages"]) == EVERYTHING - {gone} | instead
+
+
+@pytest.mark.parametrize(
+    ("flags", "kernel"),
+    [
+        ("--attention-dropout 0.1", "SDPA flash"),
+        ("--attention-dropout 0.125", "SDPA cuDNN"),
+        ("--attention-dropout 0 --attention-backend flash", "SDPA flash"),
+    ],
+)
+def test_cudnn_gets_only_a_dropout_that_it_does_not_round(small_gpt2, flags, kernel):
+    [(_, _, ran)] = small_gpt2.plus(f"--bf16 {flags}", machine=MACHINES["H100"]).run(one_step)
+    assert kernel in ran

@@ -1,0 +1,141 @@
+"""`megalite verify` and `make gpu-check` notice a fault in each optional kernel."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megalite.errors import UserError
+from megalite.training.recipe import Recipe
+from megalite.training.session import start
+from megalite.verification import compare
+from megalite.verification.shrink import prepare
+from megalite.verification.sides import compute_gradients, start_one_process
+from tests.null_gpu import REPOSITORY, Machine, calls
+
+BARE, PACKAGES = Machine(), Machine(flash_attn=True, apex=True)
+FLAGS = "--bf16 --num-layers 1 --global-batch-size 2 --verify-steps 1 --num-experts 2 --moe-ffn-hidden-size 16"
+
+
+def replace(module, name, wrong):
+    """`wrong` gets the right function, and then its arguments."""
+    module = importlib.import_module(module)
+    right = getattr(module, name)
+    setattr(module, name, lambda *args, **kwargs: wrong(right, *args, **kwargs))
+
+
+def flash_attn_that_sees_the_future():
+    replace("flash_attn", "flash_attn_func", lambda right, *args, **options: right(*args))
+
+
+def sdpa_that_sees_the_future():
+    F.scaled_dot_product_attention = lambda q, k, v, *_, right=F.scaled_dot_product_attention, **__: right(q, k, v)
+
+
+def a_norm_three_times_too_large():
+    replace("apex.normalization.fused_layer_norm", "fused_layer_norm_affine", lambda right, *args: 3 * right(*args))
+
+
+def apex_wgrad_of_the_wrong_sign():
+    replace("fused_weight_gradient_mlp_cuda", "wgrad_gemm_accum_fp32", lambda right, x, *rest: right(-x, *rest))
+
+
+def addmm_wgrad_of_the_wrong_sign():
+    def wrong(right, total, a, b, **options):
+        return right(total, a if len(a) == 16 == len(b) else -a, b, **options)  # it still passes start-up's trial
+
+    replace("torch", "addmm", wrong)
+
+
+def experts_that_return_zeros():
+    replace("torch.nn.functional", "grouped_mm", lambda right, *args, **options: 0 * right(*args, **options))
+
+
+def apex_adam_without_weight_decay():
+    replace("amp_C", "multi_tensor_adam", lambda right, *args: right(*args[:-1], 0.0))
+
+
+def fused_adam_without_weight_decay():
+    replace("torch", "_fused_adamw_", lambda right, *args, **options: right(*args, **options | {"weight_decay": 0}))
+
+
+def bf16_matmuls_that_are_wrong_on_both_sides():
+    matmul = torch.Tensor.__matmul__
+    torch.Tensor.__matmul__ = lambda a, b: matmul(a, b) * (1.5 if a.dtype == torch.bfloat16 else 1)
+
+
+def verified(mpu, job, plant):
+    plant()
+    config, recipe, _ = prepare(job.config, Recipe(), may_change_layout=True)
+    return compare(config, recipe, mpu)
+
+
+@pytest.mark.parametrize(
+    ("plant", "machine", "message"),
+    [
+        (flash_attn_that_sees_the_future, PACKAGES, "gradient error over one process's"),
+        (sdpa_that_sees_the_future, BARE, "gradient error over one process's"),
+        (a_norm_three_times_too_large, PACKAGES, "gradient error over one process's"),
+        (apex_wgrad_of_the_wrong_sign, PACKAGES, "gradient error over one process's"),
+        (addmm_wgrad_of_the_wrong_sign, BARE, "gradient error over one process's"),
+        (experts_that_return_zeros, BARE, "gradient error over one process's"),
+        (apex_adam_without_weight_decay, PACKAGES, "update error against fp64"),
+        (fused_adam_without_weight_decay, BARE, "updated weights"),
+        (bf16_matmuls_that_are_wrong_on_both_sides, BARE, "gradient error against fp64"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_wrong_kernel_is_caught(small_gpt2, plant, machine, message):
+    with pytest.raises(UserError, match=message):
+        small_gpt2.plus(FLAGS, machine=machine).run(verified, plant)
+
+
+def test_the_same_job_passes_with_right_kernels_and_names_them(small_gpt2):
+    [ran] = small_gpt2.plus(FLAGS, machine=PACKAGES).run(verified, int)
+    assert ran == ["apex Adam", "apex norms", "apex wgrad", "flash-attn", "grouped_mm"]
+
+
+def calls_of_the_reference(mpu, job):
+    config = job.config.with_flags(no_compile=False)
+    spread = start(config.with_flags(no_compile=True), mpu, Recipe(), quiet=True)
+    calls.clear()
+    session = start_one_process(config, Recipe(), spread)
+    session.trainer.update(compute_gradients(session))
+    return set(calls), session.kernels.ran
+
+
+def test_the_reference_side_runs_no_optional_kernel(small_gpt2):
+    [(seen, ran)] = small_gpt2.plus(FLAGS, machine=PACKAGES).run(calls_of_the_reference)
+    assert not ran
+    assert any(name.startswith("mm") for name in seen)
+    optional = ("apex", "flash", "attention", "grouped", "fused_adam", "dtype")
+    assert [name for name in seen if any(word in name for word in optional)] == []
+
+
+def test_make_gpu_check_passes_on_exclusive_gpus_and_calls_them_null(tmp_path):
+    machine = Machine(gpus=2, flash_attn=True, apex=True, exclusive=True)
+    result = machine.run("make", "gpu-check", f"PYTHON={sys.executable}", f"REPORT={tmp_path}/report.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("NO GPU IS CHECKED: this runs on the null GPU") == 2
+
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["real_gpu"], report["finished"], report["machine"]["torch"]) == (False, True, torch.__version__)
+    kernels = {each["name"]: each["kernels"] for each in report["results"] if each["status"] == "ok"}
+    assert len(kernels) == 21
+    assert kernels["experts"] == ["apex Adam", "apex norms", "apex wgrad", "flash-attn", "grouped_mm"]
+    assert "SDPA cuDNN" in kernels["Llama by SDPA"]
+    assert kernels["dropout's probability by SDPA"] == ["SDPA flash"]
+
+
+def test_a_containers_packages_come_before_those_of_the_venv(tmp_path):
+    site = tmp_path / f".venv/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
+    site.mkdir(parents=True)
+    for name in ("numpy", "only_in_the_venv"):
+        (site / f"{name}.py").touch()
+    program = "import numpy, only_in_the_venv as spare; print(numpy.__file__, spare.__file__)"
+    result = BARE.run(sys.executable, REPOSITORY / "benchmarks/container_python.py", "-c", program, cwd=tmp_path)
+    assert [Path(path).is_relative_to(site) for path in result.stdout.split()] == [False, True], result.stderr

@@ -1,0 +1,20 @@
+"""Run a command on null GPUs: python -m tests.null_gpu [--sm 80] [--flash-attn] [--apex] [--no-values] COMMAND"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+
+from tests.null_gpu import Machine
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--sm", type=int, choices=(80, 90), default=90, help="an A100 or an H100")
+parser.add_argument("--gpus", type=int, default=8)
+parser.add_argument("--flash-attn", action="store_true")
+parser.add_argument("--apex", action="store_true")
+parser.add_argument("--no-values", dest="values", action="store_false", help="for compiled and full-size models")
+parser.add_argument("command", nargs=argparse.REMAINDER)
+options = vars(parser.parse_args())
+command = options.pop("command") or parser.error("give a command")
+with tempfile.TemporaryDirectory() as folder:
+    sys.exit(subprocess.run(command, env=Machine(**options).environment(folder)).returncode)
