@@ -62,9 +62,11 @@ def test_a_right_layout_passes_every_check(gpt2, verify, tmp_path, flags, dp):
         "save and reshard",
         "gradient error over one process's",
         "gradient error against fp64",
+        "gradient error against fp64, one process",
         "update error against fp64",
+        "update error against fp64, one process",
     ):
-        assert re.search(f"{check} .* ok\n", output)
+        assert re.search(f"{check} .* ok\n", output), check
     assert "shrunk" not in output
     assert "No GPU kernel was checked" in output
     assert not list(tmp_path.iterdir())

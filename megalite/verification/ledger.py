@@ -36,8 +36,9 @@ class Ledger:
         self._new.append(Entry(check, limit, difference, subject, order, None if shared else self._world.index))
 
     def settle(self, when: str, verdict: str = _ANOTHER_RUN) -> bool:
-        """All ranks call this together, after one kind of check. Return whether everything has held so far."""
-        own = [entry for entry in self._new if entry.fails] or sorted(self._new, key=_severity)[-1:]
+        """All ranks call this together, after a stage of checks. Return whether everything has held so far."""
+        worst = {entry.check: entry for entry in sorted(self._new, key=_severity)}
+        own = [entry for entry in self._new if entry.fails or entry is worst[entry.check]]
         entries = [Entry(*fields) for part in self._world.gather_json(own) for fields in part]
         self._new.clear()
         for entry in entries:
