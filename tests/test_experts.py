@@ -1,6 +1,7 @@
 """Mixtures of experts are the same run in every layout: gradients, router losses, expert load and balancing bias."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -136,7 +137,7 @@ def test_the_pass_in_which_stages_compile_spreads_its_tokens(mixture):
 
 
 def use_the_grouped_kernel(mpu):
-    matmul.has_grouped_kernel = lambda dtype, device: True
+    mock.patch.object(matmul, "has_grouped_mm", return_value=True).start()
     torch.mm = None
 
 
