@@ -1,6 +1,7 @@
 """Small jobs with untidy sizes, and ways to run them and to put the ranks' results together."""
 
 import contextlib
+import functools
 import io
 import math
 import re
@@ -74,8 +75,9 @@ class Job:
         sizes = dict(re.findall(r"--(tensor-model|pipeline-model|context)-parallel-size (\d+)", self.flags))
         return self.dp * math.prod(map(int, sizes.values()))
 
-    @property
+    @functools.cached_property
     def config(self):
+        """Parsed once: it is pickled with the job, for the ranks."""
         own_data = self.recipe.dataset is not None
         config = parse_job(self.argv, self.world_size, extra_flags=self.extra_flags, own_data=own_data)
         return config.with_flags(fp16=True, loss_scale_window=2) if self.loss_scaling else config

@@ -5,7 +5,7 @@ import multiprocessing
 
 from megalite.training.local_ranks import LocalRanks
 
-multiprocessing.set_forkserver_preload(["pytest", "torch._dynamo", "megalite.training.loop", "megalite.model.gpt"])
+multiprocessing.set_forkserver_preload(["torch._dynamo", "megalite.model.gpt", "tests.jobs"])
 
 
 def run_ranks(layout, function, *args, strict=True, on_gpus=False):
