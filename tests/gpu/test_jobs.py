@@ -47,13 +47,15 @@ def test_real_text_is_trained_on_saved_resumed_and_exported_as_on_the_cpu(tmp_pa
     assert expected[20] < expected[1] - 0.5  # far more than the tolerance below
     assert losses == pytest.approx(expected, rel=2**-9)  # half a unit in bf16's last place
 
+    in_fp32 = [flag for flag in TEXT_JOB if flag != "--bf16"]
+    succeeds(cpu, sys.executable, PRETRAIN, *in_fp32, "--save", "fp32", cwd=tmp_path)
     exports = {}
-    for name, machine in (("cpu", cpu), ("gpu", gpu)):
+    for name, machine in (("fp32", cpu), ("cpu", cpu), ("gpu", gpu)):
         succeeds(machine, *MEGALITE, "convert", "--load", name, "--to-hf", f"{name}-hf", cwd=tmp_path)
         assert json.loads((tmp_path / f"{name}-hf/config.json").read_text())["model_type"] == "llama"
         exports[name] = {key: x.double() for key, x in load_file(tmp_path / f"{name}-hf/model.safetensors").items()}
-    size = distance(exports["cpu"], {key: 0 * x for key, x in exports["cpu"].items()})
-    assert distance(exports["gpu"], exports["cpu"]) < 2**-7 * size
+    # Adam amplifies rounding, so bf16 runs end about 2% from the fp32 run, each in its own direction.
+    assert distance(exports["gpu"], exports["fp32"]) < 1.25 * distance(exports["cpu"], exports["fp32"])
 
     flags = ["--load", "gpu", "--prompt", "Return the", "--tokens-to-generate", 4, "--top-k", 1]
     samples = [succeeds(machine, *MEGALITE, "generate", *flags, cwd=tmp_path) for machine in (cpu, gpu)]
