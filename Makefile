@@ -17,7 +17,7 @@ test-all: .venv/installed-dev
 
 # The CUDA code on the null GPU. For another torch: make test-gpu-path CUDA_TORCH=2.11.0 CUDA_VENV=.venv-cuda-2.11
 test-gpu-path: $(CUDA_VENV)/installed-$(CUDA_TORCH)
-	$(CUDA_VENV)/bin/pytest --numprocesses 2 --dist worksteal tests/gpu
+	$(CUDA_VENV)/bin/pytest tests/gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

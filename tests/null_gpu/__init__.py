@@ -186,7 +186,7 @@ def build():
     stubs = [f"__attribute__((weak)) int {name}() {{ return 0; }}" for name in {*names} if not real.search(name)]
 
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f"draft-{os.getpid()}"  # several test workers may be building
+    draft = folder / f"draft-{os.getpid()}"  # several jobs may be building
     options = ["-O2", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", draft]
     output("gcc", *options, *headers, HERE / "driver.c", "-x", "c", "-", stdin="\n".join(stubs))
     draft.rename(folder / "libcuda.so.1")
