@@ -88,6 +88,8 @@ class Meter(TorchDispatchMode):
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Torch works out most meta results in Python, which is slow, so they are remembered."""
+        if func is torch.ops.aten.addmm.dtype_out:  # on meta tensors, torch 2.11 takes its dtype for beta
+            return kwargs["out"]
         if func.is_view or func._schema.is_mutable:
             return func(*args, **kwargs)
         key = func, signature(args), signature(list(kwargs.items()))
