@@ -111,7 +111,7 @@ def measurements(*, on_gpu: bool) -> dict[str, Callable[[], Result]]:
         workload = Workload(shape=SHAPES["1.3B"], steps=4, microbatches=8)
         return {
             "1.3B beside the peer": functools.partial(_benchmark, "--shapes 1.3B --microbatches 8 --one-at-a-time"),
-            "profile of a 1.3B step": functools.partial(_profile, workload, on_gpu=True),
+            "profile of a 1.3B step": functools.partial(profile_result, workload, on_gpu=True),
             "124M beside the peer": functools.partial(_benchmark, "--shapes 124M --micro-batch 16"),
         }
     workload = Workload(shape=SHAPES["tiny"], steps=3, bf16=throughput.has_bf16(torch.device("cpu")))
@@ -119,7 +119,7 @@ def measurements(*, on_gpu: bool) -> dict[str, Callable[[], Result]]:
         "a tiny model beside the peer": functools.partial(
             _benchmark, f"--shapes tiny {'--fp32' * (not workload.bf16)}"
         ),
-        "profile of a tiny step": functools.partial(_profile, workload, on_gpu=False),
+        "profile of a tiny step": functools.partial(profile_result, workload, on_gpu=False),
     }
 
 
@@ -128,8 +128,10 @@ def _benchmark(flags: str) -> Result:
     return {"benchmark": result}
 
 
-def _profile(workload: Workload, *, on_gpu: bool) -> Result:
+def profile_result(workload: Workload, *, on_gpu: bool) -> Result:
     profile = _in_own_process(functools.partial(profile_step, workload), on_gpu=on_gpu)
+    if not profile["launches"]:
+        return {"status": "not run", "error": "the profiler saw no kernel: this node does not let CUPTI start"}
     print(f"\na step takes {profile['step_ms']:.1f} ms, and its kernels {profile['kernel_ms']:.1f} ms")
     for row in profile["kernels"][:10]:
         print(f"{row['ms']:>10.2f} ms {row['calls']:>6} x  {row['name'][:90]}")

@@ -8,6 +8,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megalite.config.parsing import parse_job
 from megalite.core.mpu import connect
@@ -19,7 +21,7 @@ from megalite.training.launch import layout_of
 from megalite.training.recipe import Recipe
 from megalite.training.session import start
 from megalite.verification.shrink import generated_data
-from tests.null_gpu import REPOSITORY, Machine, tracing
+from tests.null_gpu import REPOSITORY, Machine, calls, tracing
 
 VOCABULARIES = {"gpt3_345m": 50257, "gpt3_1.3b": 50257, "gpt3_175b": 50257, "llama3_8b": 128256, "mixtral_8x7b": 32000}
 
@@ -85,3 +87,14 @@ def test_a_model_runs_compiled_on_an_h100_without_the_packages(name, flags, kern
     trace, _, ran = Machine(sm=90, values=False, alone=True).call(as_the_first_rank, config)
     check_compiled_step(config, trace)
     assert ran == {"compiled regions", "addmm wgrad", "fused Adam", *kernels}
+
+
+def compiled_attention():
+    q = torch.zeros(2, 4, 64, 32, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        torch.compile(F.scaled_dot_product_attention)(q, q, q, is_causal=True).sum().backward()
+    return calls["_scaled_dot_product_cudnn_attention_backward"]
+
+
+def test_cudnns_stand_in_serves_a_peer_that_is_compiled_whole():
+    assert Machine(values=False).call(compiled_attention) == 1

@@ -131,6 +131,18 @@ def test_make_gpu_check_passes_on_exclusive_gpus_and_calls_them_null(tmp_path):
     assert kernels["dropout's probability by SDPA"] == ["SDPA flash"]
 
 
+PROFILE = """
+from benchmarks import gpu_check
+from benchmarks.workloads import SHAPES, Workload
+print(gpu_check.profile_result(Workload(shape=SHAPES["tiny"], steps=2), on_gpu=True)["status"])
+"""
+
+
+def test_a_profile_without_cupti_is_not_called_ok():
+    result = Machine(values=False).run(sys.executable, "-c", PROFILE)
+    assert result.stdout == "not run\n", result.stderr
+
+
 def test_a_containers_packages_come_before_those_of_the_venv(tmp_path):
     site = tmp_path / f".venv/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
     site.mkdir(parents=True)

@@ -108,12 +108,15 @@ def _efficient_backward(grad, q, k, v, bias, out, *rest, scale=None):
 def _cudnn(q, k, v, bias, with_lse, dropout=0.0, causal=False, debug=False, *, scale=None):
     assert bias is None
     assert (16 * dropout).is_integer(), "some of cuDNN's kernels would round this probability"
-    return aten._scaled_dot_product_flash_attention(q, k, v, dropout, causal, scale=scale)
+    out, lse, *sizes, state, _, mask = aten._scaled_dot_product_flash_attention(q, k, v, dropout, causal, scale=scale)
+    seed, offset = (x.clone() for x in state.view(torch.int64))
+    return out, lse.unsqueeze(-1), *sizes, seed, offset, mask  # in cuDNN's shapes, which a compiled caller checks
 
 
 def _cudnn_backward(grad, q, k, v, out, lse, seed, offset, bias, *sizes_and_options, scale=None):
+    state = torch.stack([seed, offset]).view(torch.uint64)
     return aten._scaled_dot_product_flash_attention_backward(
-        grad, q, k, v, out, lse, *sizes_and_options, seed, offset, scale=scale
+        grad, q, k, v, out, lse.squeeze(-1), *sizes_and_options, state, state, scale=scale
     )
 
 
