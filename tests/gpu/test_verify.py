@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.turns import gpus_are_exclusive
 from megalite.errors import UserError
 from megalite.training.recipe import Recipe
 from megalite.training.session import start
@@ -114,6 +115,11 @@ def test_the_reference_side_runs_no_optional_kernel(small_gpt2):
     assert any(name.startswith("mm") for name in seen)
     optional = ("apex", "flash", "attention", "grouped", "fused_adam", "dtype")
     assert [name for name in seen if any(word in name for word in optional)] == []
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_exclusive_mode_is_detected(exclusive):
+    assert Machine(exclusive=exclusive).call(gpus_are_exclusive) == exclusive
 
 
 def test_make_gpu_check_passes_on_exclusive_gpus_and_calls_them_null(tmp_path):
