@@ -204,6 +204,9 @@ def test_a_scripts_own_flag_replaces_one_that_is_newer_than_the_script():
     assert (config.flags()["tf32"], config.flags()["fuse"], config.flags()["distributed_backend"]) == (3, False, "mpi")
     assert (config.compute, config.parallel) == (parse("--no-fused-adam").compute, parse("").parallel)
 
+    config = parse_job([*argv, "--distributed-backend", "nccl"], 1, extra_flags=add)  # only its dest was taken
+    assert (config.flags()["distributed_backend"], config.parallel.distributed_backend) == ("mpi", "nccl")
+
 
 def test_every_flag_that_release_0_1_lacked_is_replaceable():
     fields = FlagParser("", "", list(TOPICS.values())).fields

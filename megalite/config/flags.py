@@ -57,6 +57,7 @@ class Reading:
     """What a command line says, by field name, and what is wrong with it."""
 
     given: dict[str, Any] = dataclasses.field(default_factory=dict)
+    scripts_own: dict[str, Any] = dataclasses.field(default_factory=dict)  # under the name of a replaceable field
     unusable: dict[str, str] = dataclasses.field(default_factory=dict)  # what is wrong with the field's value
     problems: list[str] = dataclasses.field(default_factory=list)  # of words that are no field's
 
@@ -89,11 +90,9 @@ class FlagParser(argparse.ArgumentParser):
         if add_arguments:
             add_arguments(self)
         self.extra_names = [action.dest for action in self._actions[before:]]
-        self.replaced: set[str] = set()  # the fields that keep their defaults, because a script has taken their names
+        self._replaceable = {field.name for _, field in replaceable}
         for group, field in replaceable:
-            if field.name in self.extra_names or flag_name(field.name) in self.names:
-                self.replaced.add(field.name)
-            else:
+            if flag_name(field.name) not in self.names:  # or the script has taken it, and the field keeps its default
                 self._declare(group, field)
 
     def _declare(self, group: argparse._ArgumentGroup, field: dataclasses.Field) -> None:
@@ -128,7 +127,9 @@ class FlagParser(argparse.ArgumentParser):
                 rest.append(phrase)
         try:
             namespace, stray = self.parse_known_args([word for phrase in rest for word in phrase.words])
-            reading.given |= vars(namespace)
+            for name, value in vars(namespace).items():
+                target = reading.scripts_own if name in self._replaceable else reading.given
+                target[name] = value
             flags = [describe_unknown(phrase.name, known) for phrase in split_phrases(stray) if phrase.name]
             reading.problems += flags or [f"{word!r} belongs to no flag" for word in stray[:1]]
         except UserError as error:

@@ -52,9 +52,6 @@ def parse_job(
     except UserError as error:  # nothing can be said of what is missing, or of the rules
         raise UserError(listed([*line.problems, *reading.problems, *reading.unusable.values(), str(error)])) from None
     values = reading.given | stored
-    extra = tuple((name, values.get(name)) for name in parser.extra_names)
-    values = {name: value for name, value in values.items() if name not in parser.replaced}
-    given = {name: value for name, value in reading.given.items() if name not in parser.replaced}
     missing = parser.missing({*values, *reading.unusable})
     job = _Job(world_size or int(os.environ.get("WORLD_SIZE", 0)), own_data, line.without_effect)
     unknown = [parser.fields[flag_name(name)] for name in (*reading.unusable, *missing)]
@@ -62,8 +59,9 @@ def parse_job(
     refuse([*problems, *job.certain_problems(values, unknown)])
 
     config = job.config(values)
-    idle = idle_flags(config, {name: value for name, value in given.items() if name not in stored})
-    config = dataclasses.replace(config, given=tuple(given))
+    idle = idle_flags(config, {name: value for name, value in reading.given.items() if name not in stored})
+    extra = tuple((name, reading.scripts_own.get(name, values.get(name))) for name in parser.extra_names)
+    config = dataclasses.replace(config, given=tuple(reading.given))
     return dataclasses.replace(config, extra=extra, flags_without_effect=(*line.without_effect, *idle))
 
 
