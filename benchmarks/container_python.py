@@ -1,4 +1,4 @@
-"""Run Python with these arguments, on the machine's own CUDA build of torch if it has one.
+"""Run Python with these arguments, on the machine's own CUDA build of torch if it has one that megalite supports.
 
 A container brings torch, apex and flash-attn, which the .venv of `make demo` would hide. So .venv only supplies the
 packages that the container lacks. This file needs nothing but the standard library.
@@ -9,7 +9,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-_PROBE = "import sys, torch; assert torch.backends.cuda.is_built(); print(*filter(None, sys.path), sep=':')"
+_PROBE = """
+import sys, torch
+assert sys.version_info >= (3, 11), "its Python is older than 3.11"
+assert torch.__version__ >= "2.11.0.dev0", f"its torch {torch.__version__} is older than 2.11"
+assert torch.backends.cuda.is_built(), "its torch has no CUDA"
+print(*filter(None, sys.path), sep=":")
+"""
 
 
 def main() -> None:
@@ -21,6 +27,8 @@ def main() -> None:
         spare = venv / f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
         os.environ["PYTHONPATH"] = f"{probe.stdout.splitlines()[-1]}:{spare}"
     elif (venv / "bin/python").exists():
+        reason = probe.stderr.strip().rpartition("\n")[2]
+        print(f"Using .venv, and not {python}: {reason}", flush=True)
         python = str(venv / "bin/python")
     os.execv(python, [python, *sys.argv[1:]])
 

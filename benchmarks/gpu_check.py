@@ -125,7 +125,7 @@ def measurements(*, on_gpu: bool) -> dict[str, Callable[[], Result]]:
 
 def _benchmark(flags: str) -> Result:
     [result] = throughput.main(f"--cases one {flags}".split())
-    return {"benchmark": result}
+    return {"kernels": result.pop("kernels"), "benchmark": result}
 
 
 def profile_result(workload: Workload, *, on_gpu: bool) -> Result:
@@ -133,9 +133,9 @@ def profile_result(workload: Workload, *, on_gpu: bool) -> Result:
     if not profile["launches"]:
         return {"status": "not run", "error": "the profiler saw no kernel: this node does not let CUPTI start"}
     print(f"\na step takes {profile['step_ms']:.1f} ms, and its kernels {profile['kernel_ms']:.1f} ms")
-    for row in profile["kernels"][:10]:
+    for row in profile["slowest"][:10]:
         print(f"{row['ms']:>10.2f} ms {row['calls']:>6} x  {row['name'][:90]}")
-    return {"profile": profile}
+    return {"kernels": profile.pop("kernels"), "profile": profile}
 
 
 def _describe_machine(mpu: MPU) -> dict[str, str]:
@@ -165,6 +165,7 @@ def main() -> None:
     print(banner, flush=True)
 
     run_checks(report, gpus, small=not real_gpu)
+    checked = {name for result in report.results for name in result.get("kernels", ())}
     for name, measure in measurements(on_gpu=gpus > 0).items():
         if gpus and not real_gpu:
             report.add(name, {"status": "not run", "error": "the null GPU has no times"})
@@ -175,8 +176,7 @@ def main() -> None:
             report.add(name, {"status": "FAILED", "error": f"{type(error).__name__}: {error}"})
     report.finish()
 
-    kernels = {name for result in report.results for name in result.get("kernels", ())}
-    print(f"\nKernels that passed a check: {', '.join(sorted(kernels))}\nThe report is in {path}{banner}")
+    print(f"\nKernels that passed a check: {', '.join(sorted(checked))}\nThe report is in {path}{banner}")
     if failed := [result["name"] for result in report.results if result["status"] == "FAILED"]:
         raise UserError(f"these failed: {'; '.join(failed)}")
 

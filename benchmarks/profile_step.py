@@ -41,5 +41,6 @@ def profile_step(workload: Workload, mpu: MPU) -> dict[str, Any]:
         "step_ms": 1000 * seconds[-1],
         "kernel_ms": sum(row["ms"] for row in rows),  # far below the step's time, the GPU waits for Python
         "launches": sum(row["calls"] for row in rows),
-        "kernels": rows[:_LISTED],
+        "slowest": rows[:_LISTED],
+        "kernels": sorted(step.session.kernels.ran),
     }

@@ -98,7 +98,14 @@ def compare(case: str, title: str, args: argparse.Namespace, device: torch.devic
             "loss": [round(theirs.losses[0], 2), round(theirs.losses[-1], 2)],
             "ratio": [round(x, 3) for x in (statistics.median(ratios), min(ratios), max(ratios))],
         }
-    return {"case": case, "shape": title, "rounds": args.rounds, "matmul_gflops": round(rate / 1e9), "sides": rows}
+    return {
+        "case": case,
+        "shape": title,
+        "rounds": args.rounds,
+        "matmul_gflops": round(rate / 1e9),
+        "kernels": ours.kernels,
+        "sides": rows,
+    }
 
 
 def print_result(result: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.workloads import Step, Workload
+from benchmarks.workloads import MegaliteStep, Step, Workload
 from megalite.config.job import Config
 from megalite.core.kernels import keep_freed_memory
 from megalite.core.mpu import MPU, connect
@@ -37,6 +37,7 @@ class Measurements:
     seconds: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     peak_bytes: int = 0  # of the fullest rank: allocated on a GPU, resident on a CPU
+    kernels: list[str] = field(default_factory=list)  # megalite's optional ones that ran
 
 
 def gpus_are_exclusive() -> bool:
@@ -68,9 +69,10 @@ def take_turns(sides: Mapping[str, Side], workload: Workload, warmup: int, cores
             for name in sides if step % 2 == 0 else reversed(list(sides)):
                 for pipe in pipes[name]:
                     pipe.send(True)
-                seconds, losses, peaks = zip(*(pipe.recv() for pipe in pipes[name]), strict=True)
+                seconds, losses, peaks, kernels = zip(*(pipe.recv() for pipe in pipes[name]), strict=True)
                 results[name].losses.append(losses[-1])
                 results[name].peak_bytes = max(peaks)
+                results[name].kernels = sorted(set().union(*kernels))
                 results[name].seconds += [max(seconds)] * (step >= warmup)
     return results
 
@@ -94,4 +96,6 @@ def _serve(pipe: Connection, side: Side, workload: Workload, rank: int, threads:
                 torch.cuda.synchronize()
             seconds = time.perf_counter() - started
             resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-            pipe.send((seconds, loss, torch.cuda.max_memory_allocated() if on_gpu else resident))
+            peak = torch.cuda.max_memory_allocated() if on_gpu else resident
+            kernels = step.session.kernels.ran if isinstance(step, MegaliteStep) else set()
+            pipe.send((seconds, loss, peak, kernels))

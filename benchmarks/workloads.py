@@ -9,7 +9,7 @@ from megalite.config.job import Config
 from megalite.config.parsing import parse_job
 from megalite.core.mpu import MPU
 from megalite.training.recipe import Recipe
-from megalite.training.session import start
+from megalite.training.session import Session, start
 
 LR, WEIGHT_DECAY, CLIP = 1e-4, 0.01, 1.0
 Step = Callable[[], float]  # trains on the next batch, and returns its loss on the last rank
@@ -78,13 +78,18 @@ class Workload:
         return parse_job(flags.split(), self.ranks, own_data=True)
 
 
-def megalite(workload: Workload, config: Config, mpu: MPU) -> Step:
+@dataclass(frozen=True)
+class MegaliteStep:
+    session: Session
+
+    def __call__(self) -> float:
+        trainer = self.session.trainer
+        microbatches = self.session.data.train.load(trainer.progress.consumed_train_samples)
+        return trainer.step(microbatches).losses["lm loss"]
+
+
+def megalite(workload: Workload, config: Config, mpu: MPU) -> MegaliteStep:
     session = start(config, mpu, Recipe(dataset=lambda *_: (workload.samples(), None, None)), quiet=True)
     if not session.kernels.compiled:
         raise RuntimeError(session.kernels.notices[0])
-
-    def step() -> float:
-        microbatches = session.data.train.load(session.trainer.progress.consumed_train_samples)
-        return session.trainer.step(microbatches).losses["lm loss"]
-
-    return step
+    return MegaliteStep(session)

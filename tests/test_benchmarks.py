@@ -81,7 +81,9 @@ def test_the_gpu_check_says_that_it_checked_no_gpu(tmp_path):
     *checks, benchmark, profile = report["results"]
     assert [check["name"] for check in checks if check["status"] != "ok"] == ["tensor, pipeline and data ranks"]
     assert benchmark["benchmark"]["sides"]["megalite"]["tokens_per_second"] > 0
-    assert "aten::mm" in [row["name"] for row in profile["profile"]["kernels"]]
+    assert "aten::mm" in [row["name"] for row in profile["profile"]["slowest"]]
+    assert benchmark["kernels"] == profile["kernels"]
+    assert {"compiled regions", "fused Adam"} <= set(benchmark["kernels"])
 
 
 def with_windows_ignored(config, mpu):

@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -147,6 +149,15 @@ print(gpu_check.profile_result(Workload(shape=SHAPES["tiny"], steps=2), on_gpu=T
 def test_a_profile_without_cupti_is_not_called_ok():
     result = Machine(values=False).run(sys.executable, "-c", PROFILE)
     assert result.stdout == "not run\n", result.stderr
+
+
+def test_a_machines_torch_that_is_too_old_gives_way_to_the_venv(tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.10.0'")
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/python").symlink_to(shutil.which("echo"))
+    command = [sys.executable, REPOSITORY / "benchmarks/container_python.py", "in the venv"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout.endswith("its torch 2.10.0 is older than 2.11\nin the venv\n"), result.stderr
 
 
 def test_a_containers_packages_come_before_those_of_the_venv(tmp_path):
