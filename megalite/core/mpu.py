@@ -58,6 +58,7 @@ class MPU:
 
         pipeline = layout.peers(rank, ["pp"])
         # No send may queue behind a receive. In each of these groups, a rank only sends or only receives.
+        # The first three stages have every kind of link between them.
         kinds = dict.fromkeys(_link_kind(*pair) for pair in itertools.permutations(range(min(layout.pp, 3)), 2))
         self._links = {kind: self._new_group(pipeline) for kind in kinds}
         self.pp = self.pipeline_link(0, 1) if self._links else self.group()
@@ -118,7 +119,11 @@ def _spans_replicas(axes: frozenset[str]) -> bool:
 
 
 def _link_kind(sender: int, receiver: int) -> tuple[bool, int]:
-    """Stages talk to their neighbours, and the two ends to each other."""
+    """The direction, and the sender's parity: a middle stage's send is then never of the kind of its receive.
+
+    Stages talk to their neighbours, and the two ends to each other. So an end can have two peers on one communicator,
+    whose messages it takes in the schedule's order.
+    """
     return receiver > sender, sender % 2
 
 

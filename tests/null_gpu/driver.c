@@ -352,6 +352,15 @@ int ncclAllGather(void *source, void *target, size_t count, int type, Comm *comm
 int ncclAlltoAll(void *source, void *target, size_t count, int type, Comm *comm, void *stream) {
     return collective("all-to-all", source, target, count, type, comm, stream, 0, 0);
 }
+int ncclBroadcast(void *source, void *target, size_t count, int type, int root, Comm *comm, void *stream) {
+    size_t bytes = count * WIDTHS[type];
+    if (!begin("broadcast", stream, comm->rank == root ? source : NULL, target)) return INVALID_ARGUMENT;
+    for (int peer = 0; comm->rank == root && peer < comm->size; peer++) post(comm, peer, source, bytes);
+    return take(comm, root, target, bytes);
+}
+// megalite uses none of these. They fail, or they would succeed without moving any data.
+#define MISSING(name) int name(void) { fputs("the null GPU has no " #name "\n", stderr); return INVALID_ARGUMENT; }
+MISSING(ncclBcast) MISSING(ncclReduce) MISSING(ncclGather)
 int ncclSend(void *source, size_t count, int type, int peer, Comm *comm, void *stream) {
     if (!begin("send", stream, source, NULL)) return INVALID_ARGUMENT;
     post(comm, peer, source, count * WIDTHS[type]);
