@@ -18,17 +18,17 @@ def pinned_zeros(size: int, dtype: torch.dtype) -> Tensor:
     nbytes = size * dtype.itemsize
     if not nbytes:
         return torch.zeros(0, dtype=dtype)
-    # Whole pages of its own, since no page can be registered twice.
-    length = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.zeros(length + mmap.PAGESIZE, np.uint8)
-    start = -memory.ctypes.data % mmap.PAGESIZE
-    address, cudart = memory.ctypes.data + start, torch.cuda.cudart()
+    # Pages of its own, since no page can be registered twice. A fork must not move them by copy-on-write.
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    pages.madvise(mmap.MADV_DONTFORK)
+    memory = np.frombuffer(pages, np.uint8)
+    address, cudart = memory.ctypes.data, torch.cuda.cudart()
     try:
-        torch.cuda.check_error(int(cudart.cudaHostRegister(address, length, 0)))
+        torch.cuda.check_error(int(cudart.cudaHostRegister(address, nbytes, 0)))
     except RuntimeError as error:
         raise UserError(
             f"cannot pin {nbytes / 2**30:.1f} GiB more of host memory: {error}\n"
             "Give the job more memory, offload less, or drop --async-save"
         ) from None
     weakref.finalize(memory, cudart.cudaHostUnregister, address).atexit = False
-    return torch.from_numpy(memory[start : start + nbytes]).view(dtype)
+    return torch.from_numpy(memory).view(dtype)

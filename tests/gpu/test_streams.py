@@ -75,6 +75,17 @@ def test_layers_do_not_queue_behind_gradient_reductions(small_gpt2, flags, dp, o
         assert reduction.stream not in layer_streams
 
 
+def test_all_to_alls_do_not_queue_behind_zeros_collectives(small_gpt2):
+    for trace in small_gpt2.plus(f"--bf16 {EXPERTS} {EP2} {OVERLAP}", 2, machine=BARE).run(second_step):
+        collectives = of_kind(trace, "nccl")
+        of_experts = {call.stream for call in collectives if call.detail in ("send", "all-to-all")}
+        of_zero = {call.stream for call in collectives if call.detail == "reduce-scatter"}
+        assert of_experts
+        assert of_zero
+        assert of_experts.isdisjoint(of_zero)
+        assert of_zero <= {call.stream for call in collectives if call.detail == "all-gather"}
+
+
 def test_a_gather_in_pieces_is_started_just_before_the_matmul_that_it_overlaps(small_gpt2):
     [trace, _] = small_gpt2.plus(f"--bf16 {TP2} {SP} --tp-comm-overlap", machine=BARE).run(second_step)
     letters = {"all-gather": "g", "matmul": "m"}
@@ -173,7 +184,7 @@ def test_no_more_is_pinned_than_is_needed(small_gpt2, fraction):
 
 def pin_and_free():
     torch.cuda.init()
-    for _ in range(20):  # the heap hands out the same addresses, which the driver refuses if they are still registered
+    for _ in range(20):  # mmap hands out the same addresses, which the driver refuses if they are still registered
         buffer = pinned_zeros(1000, torch.bfloat16)[500:]
         assert buffer.is_pinned()
         assert not buffer.any()
