@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import torch
 
 from tests.jobs import (
     CP2,
@@ -71,6 +72,18 @@ def jobs(small_gpt2, small_llama):
 def test_a_run_in_fp64_is_the_reference_run(jobs, model, flags, dp):
     job = jobs[model].plus(f"--fp64 {flags}", dp)
     assert_same_run(job.plus(machine=MACHINES["H100+packages"]).record(), job.reference())
+
+
+def backend_of(mpu, job):
+    return type(torch.distributed.group.WORLD._get_backend(mpu.device)).__name__
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="this torch has only one NCCL backend")
+def test_torchs_next_nccl_backend_gives_the_reference_run(small_gpt2):
+    job = small_gpt2.plus(f"--fp64 --num-layers 4 {PP2} --pipeline-schedule interleaved {OVERLAP}", 2)
+    on_the_next = job.plus(machine=Machine(next_nccl=True))
+    assert on_the_next.run(backend_of) == ["ProcessGroupNCCL2"] * 4
+    assert_same_run(on_the_next.record(), job.reference())
 
 
 def one_step(mpu, job):

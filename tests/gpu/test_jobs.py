@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from examples.demo import TOKENIZER, prepare_data
 from megalite.training.watchdog import watched
-from tests.jobs import OVERLAP, PP2, PP3, distance, logged
+from tests.jobs import OVERLAP, PP3, distance, logged
 from tests.null_gpu import REPOSITORY, Machine
 from tests.test_commands import torchrun
 
@@ -82,14 +82,6 @@ def test_a_pipeline_prints_no_warning_of_torchs(small_gpt2):
     job = small_gpt2.plus(f"--bf16 --num-layers 3 {PP3} --distributed-timeout-minutes 5")
     result = Machine().run(*torchrun(3), PRETRAIN, *job.argv)
     assert (result.returncode, result.stderr) == (0, "")
-
-
-@pytest.mark.skipif(not hasattr(torch._C._distributed_c10d, "ProcessGroupNCCL2"), reason="this torch has one backend")
-def test_torchs_next_nccl_backend_gives_the_same_losses(small_gpt2):
-    job = small_gpt2.plus(f"--bf16 --num-layers 4 {PP2} --pipeline-schedule interleaved {OVERLAP}")
-    [old, new] = (succeeds(Machine(), *torchrun(4), PRETRAIN, *job.argv, TORCH_DIST_USE_NCCL2=on) for on in "01")
-    assert len(logged(old, "lm loss")) == 2
-    assert logged(new, "lm loss") == logged(old, "lm loss")
 
 
 def stuck_in_backward(grad):

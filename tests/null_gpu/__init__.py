@@ -40,6 +40,7 @@ class Machine:
     alone: bool = False  # a process plays one rank of many, whose peers echo it
     exclusive: bool = False  # a GPU takes one process at a time
     driver_error: int = 0  # a cudaError_t with which CUDA fails to start
+    next_nccl: bool = False  # torch 2.15's NCCL backend, which 2.14 has as an option
 
     def call(self, function, *args):
         """Return `function(*args)` from a new process, which has not started CUDA and so may fork."""
@@ -65,7 +66,8 @@ class Machine:
 
     def environment(self, folder):
         """That of a process on this machine. The ranks' messages pass through `folder`."""
-        return os.environ | _preloading(self._paths()) | self._environment(folder)
+        inherited = [os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else []
+        return os.environ | _preloading([*self._paths(), *inherited]) | self._environment(folder)
 
     def _environment(self, folder):
         settings = {
@@ -77,6 +79,8 @@ class Machine:
             "DRIVER_ERROR": self.driver_error,
         }
         variables = {f"NULL_GPU_{name}": str(int(value)) for name, value in settings.items()}
+        if self.next_nccl:
+            variables["TORCH_DIST_USE_NCCL2"] = "1"
         if self.alone:  # or a large group would wait for the ids of other roots
             variables["TORCH_NCCL_RANKS_PER_ROOT"] = str(2**20)
         return variables | {"NULL_GPU_FOLDER": folder}

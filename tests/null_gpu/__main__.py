@@ -1,6 +1,8 @@
 """Run a command on null GPUs: python -m tests.null_gpu [--sm 80] [--flash-attn] [--apex] [--no-values] COMMAND"""
 
 import argparse
+import importlib.util
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,5 +18,9 @@ parser.add_argument("--no-values", dest="values", action="store_false", help="fo
 parser.add_argument("command", nargs=argparse.REMAINDER)
 options = vars(parser.parse_args())
 command = options.pop("command") or parser.error("give a command")
+if not shutil.which(command[0]):
+    parser.error(f"{command[0]} is not a program; a script needs its python before it")
+if not importlib.util.find_spec("nvidia"):
+    parser.error("this needs torch's CUDA build, which `make test-gpu-path` installs into .venv-cuda")
 with tempfile.TemporaryDirectory() as folder:
     sys.exit(subprocess.run(command, env=Machine(**options).environment(folder)).returncode)
