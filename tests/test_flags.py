@@ -202,7 +202,8 @@ def test_a_scripts_own_flag_replaces_one_that_is_newer_than_the_script():
     argv = f"{MINIMAL} --no-gradient-accumulation-fusion --backend mpi --no-fused-adam".split()
     config = parse_job(argv, 1, extra_flags=add).with_flags(lr=1.0)
     assert (config.flags()["tf32"], config.flags()["fuse"], config.flags()["distributed_backend"]) == (3, False, "mpi")
-    assert (config.compute, config.parallel) == (parse("--no-fused-adam").compute, parse("").parallel)
+    assert config.compute == parse("--no-fused-adam").with_flags(tf32=None).compute
+    assert config.parallel == parse("").parallel
 
     config = parse_job([*argv, "--distributed-backend", "nccl"], 1, extra_flags=add)  # only its dest was taken
     assert (config.flags()["distributed_backend"], config.parallel.distributed_backend) == ("mpi", "nccl")

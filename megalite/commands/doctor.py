@@ -23,8 +23,9 @@ def main(argv: Sequence[str]) -> None:
     refuse(list(compute.problems()))
     adopt_launcher()
 
-    from megalite.training.doctor import examine
+    from megalite.training.doctor import check_gpus, examine
     from megalite.training.launch import initialize
 
+    check_gpus()
     with initialize() as mpu:
         examine(mpu, compute, config.matmul_size, config.message_megabytes)

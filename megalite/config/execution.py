@@ -115,7 +115,9 @@ class ComputeConfig:
     bf16: bool = flag(False, "bfloat16 weights and activations; fp32 master weights and gradients")
     fp16: bool = flag(False, "float16 weights and activations, with loss scaling")
     fp64: bool = flag(False, "float64 throughout, to compare layouts")
-    tf32: bool = flag(False, "on a GPU, round the inputs of fp32 matmuls to TF32, the routers' too", replaceable=True)
+    tf32: bool | None = flag(  # None where a script has a --tf32 of its own, which then decides
+        False, "on a GPU, round the inputs of fp32 matmuls to TF32, the routers' too", replaceable=True
+    )
     no_compile: bool = flag(False, "run norms, activations, dropout, rotary and loss without torch.compile")
     use_flash_attn: bool = flag(False, "expect the flash-attn package, and say so if it cannot be used")
     attention_backend: str = flag(

@@ -52,6 +52,8 @@ def parse_job(
     except UserError as error:  # nothing can be said of what is missing, or of the rules
         raise UserError(listed([*line.problems, *reading.problems, *reading.unusable.values(), str(error)])) from None
     values = reading.given | stored
+    if "--tf32" not in parser.fields:
+        values["tf32"] = None
     missing = parser.missing({*values, *reading.unusable})
     job = _Job(world_size or int(os.environ.get("WORLD_SIZE", 0)), own_data, line.without_effect)
     unknown = [parser.fields[flag_name(name)] for name in (*reading.unusable, *missing)]

@@ -106,6 +106,7 @@ def idle_flags(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
             balances or model.moe_router_load_balancing_type == ("none",),
             "--moe-aux-loss-coeff",
         ),
+        ("tf32", not compute.fp64, "a precision other than --fp64"),
         ("moe_router_num_groups", model.moe_router_group_topk, "--moe-router-group-topk"),
         ("moe_router_bias_update_rate", model.moe_router_enable_expert_bias, "--moe-router-enable-expert-bias"),
         ("moe_router_pre_softmax", model.moe_router_score_function == "softmax", "softmax scores"),

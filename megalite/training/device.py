@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -83,6 +84,13 @@ def device_notices(device: torch.device, wanted_backend: str | None) -> Iterator
         yield f"warning: THIS JOB RUNS ON THE CPU although it has GPUs ({grant}): torch {torch.__version__} has no CUDA"
     elif wanted_backend == "nccl":
         yield "warning: THIS JOB RUNS ON THE CPU, over gloo, in spite of --distributed-backend nccl: it sees no GPU"
+
+
+def warn_of_unused_gpus(device: torch.device) -> None:
+    """For the entry points that print no `device_notices` of their own."""
+    if device.type == "cpu" and local_rank() == 0:
+        for notice in device_notices(device, None):
+            print(notice, file=sys.stderr)
 
 
 def _given_gpus() -> str | None:

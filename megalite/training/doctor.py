@@ -16,8 +16,10 @@ from megalite import __version__
 from megalite.config.execution import ComputeConfig
 from megalite.core.comm import Group
 from megalite.core.kernels import Kernels
+from megalite.core.kernels.packages import Packages
 from megalite.core.mpu import MPU
-from megalite.training.device import device_notices
+from megalite.errors import UserError
+from megalite.training.device import device_notices, has_gpus
 from megalite.training.metrics import say
 
 _PACKAGES = ("triton", "flash-attn", "apex", "tensorboard", "wandb", "transformers")
@@ -65,10 +67,23 @@ def describe(ranks: Sequence[Mapping[str, Any]]) -> Iterator[str]:
                 yield f"slow: rank {number} on {rank['host']} has {share:.0%} of the median speed in {name}"
 
 
+def check_gpus() -> None:
+    """Where they do not start, the versions come before the error: the driver may be too old for this torch."""
+    try:
+        has_gpus()
+    except UserError:
+        say("\n".join(f"{name:<15}{version}" for name, version in _versions().items()))
+        raise
+
+
+def _versions() -> dict[str, str]:
+    versions = {"megalite": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    return versions | {name: _version(name) for name in _PACKAGES}
+
+
 def facts_of(kernels: Kernels) -> dict[str, str]:
-    facts = {"megalite": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    facts |= {name: _version(name) for name in _PACKAGES}
-    facts |= {"device": f"CPU ({torch.backends.cpu.get_cpu_capability()})", "backend": "gloo"}
+    notices = [*kernels.notices, *Packages(kernels.device).try_all(), *device_notices(kernels.device, None)]
+    facts = _versions() | {"device": f"CPU ({torch.backends.cpu.get_cpu_capability()})", "backend": "gloo"}
     if kernels.device.type == "cuda":
         gpu = torch.cuda.get_device_properties(kernels.device)
         facts["device"] = f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
@@ -76,7 +91,7 @@ def facts_of(kernels: Kernels) -> dict[str, str]:
     return facts | {
         "precision": kernels.config.precision,
         "kernels": kernels.describe(attention_dropout=False, experts=True),
-        "notices": "; ".join([*kernels.notices, *device_notices(kernels.device, None)]) or "none",
+        "notices": "; ".join(dict.fromkeys(notices)) or "none",
     }
 
 

@@ -19,12 +19,12 @@ from megalite.errors import UserError
 from megalite.model.gpt import GPT, NextTokenLoss
 from megalite.model.parts import Parts
 from megalite.model.sampling import LanguageModel
-from megalite.training.device import choose_device
+from megalite.training.device import choose_device, warn_of_unused_gpus
 from megalite.training.origin import stored_tokenizer_flags
 
 
 def load_for_inference(folder: str, given: Mapping[str, Any]) -> tuple[LanguageModel, Tokenizer]:
-    """In fp32. Tokenizer flags that are `given` override the stored ones, for files that have moved."""
+    """In fp32, without apex. Tokenizer flags that are `given` override the stored ones, for files that have moved."""
     path = find_checkpoint(Path(folder))
     if path is None:
         raise UserError(f"--load {folder} holds no checkpoint")
@@ -35,12 +35,13 @@ def load_for_inference(folder: str, given: Mapping[str, Any]) -> tuple[LanguageM
         raise UserError(f"{path} was trained with another tokenizer")
 
     mpu = MPU(Layout(), 0, choose_device())
+    warn_of_unused_gpus(mpu.device)
     parts = Parts(
         config=build(ModelConfig, run.flags),
         vocab_size=run.vocab_size,
         seq_length=run.flags["seq_length"],
         mpu=mpu,
-        kernels=Kernels(ComputeConfig(no_compile=True), mpu.device),
+        kernels=Kernels(ComputeConfig(no_compile=True, no_persist_layer_norm=True, no_fused_adam=True), mpu.device),
     )
     gpt = GPT(parts, seed=0)
     objective = NextTokenLoss(parts, None if parts.config.untie_embeddings_and_output_weights else gpt.embedding)

@@ -13,7 +13,7 @@ from megalite.core.layout import Layout
 from megalite.core.mpu import MPU, connect
 from megalite.core.rendezvous import meet
 from megalite.errors import UserError, reported_errors
-from megalite.training.device import choose_device
+from megalite.training.device import choose_device, warn_of_unused_gpus
 from megalite.training.launchers import adopt_launcher
 from megalite.training.watchdog import watched
 
@@ -71,6 +71,7 @@ def initialize(
         )
         rows, columns = parallel.grid
         with _join(Layout(dp=world_size // size, row=rows, tp=columns, stream=parallel.stream_cut), parallel) as mpu:
+            warn_of_unused_gpus(mpu.device)
             yield mpu
 
 

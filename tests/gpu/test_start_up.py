@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from examples.demo import free_port
 from megalite.commands import main
@@ -63,6 +64,14 @@ def test_device_files_show_that_a_node_has_gpus(tmp_path):
     (tmp_path / "nvidia0").touch()
     status, output = OLD_DRIVER.call(command, ["doctor"], {}, tmp_path)
     assert (status, "nvidia0), but CUDA does not start" in output) == (1, True)
+    assert torch.__version__ in output  # a driver that is too old is so for this build
+
+
+def test_the_doctor_tries_the_packages_that_its_precision_would_not_use(tmp_path):
+    for name in ("flash_attn", "fused_weight_gradient_mlp_cuda", "amp_C"):
+        (tmp_path / f"{name}.py").write_text(f"raise ImportError('{name} is broken')")
+    status, output = Machine().call(command, ["doctor", "--no-compile"], {}, "/nonexistent", tmp_path)
+    assert (status, output.count(" is broken")) == (0, 3)
 
 
 @pytest.mark.parametrize(
@@ -141,9 +150,10 @@ TF32, FP32_SUMS = 3, 16  # cuBLAS's math modes
 MATH_MODES = """
 from megalite import pretrain
 from tests.null_gpu import tracing
+own_flags = None
 {}
 with tracing() as trace:
-    pretrain()
+    pretrain(extra_flags=own_flags)
 print(*sorted({{int(call.detail) for call in trace if call.kind == "matmul"}}))
 """
 
@@ -154,6 +164,7 @@ print(*sorted({{int(call.detail) for call in trace if call.kind == "matmul"}}))
         ("1", "", "--num-experts 2", {0}),
         ("1", "", "--tf32", {TF32}),
         ("0", "import torch; torch.set_float32_matmul_precision('high')", "", {TF32}),
+        ("1", "own_flags = lambda parser: parser.add_argument('--tf32', action='store_true')", "--tf32", {TF32}),
         ("1", "", "--bf16", {FP32_SUMS}),
         ("0", "", "--fp16 --initial-loss-scale 64", {FP32_SUMS}),
     ],

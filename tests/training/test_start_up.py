@@ -7,6 +7,7 @@ import torch
 
 from megalite.commands import main
 from megalite.training.inference import load_for_inference
+from megalite.training.launch import initialize
 from tests.jobs import logged
 from tests.reference_gpt import ReferenceGPT
 
@@ -91,9 +92,19 @@ def test_the_cache_gives_the_logits_of_the_whole_text(gpt2, tmp_path, flags):
     torch.testing.assert_close(torch.cat(parts).double(), expected.detach(), rtol=0, atol=1e-5)
 
 
-def test_a_torch_without_cuda_warns_of_the_gpus_that_it_leaves_idle(gpt2, capsys, monkeypatch):
+def test_a_torch_without_cuda_warns_of_the_gpus_that_it_leaves_idle(gpt2, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    output = pretrain(capsys, gpt2.flags, "--train-iters 1")
-    assert "warning: THIS JOB RUNS ON THE CPU although it has GPUs (CUDA_VISIBLE_DEVICES=0)" in output
+    output = pretrain(capsys, gpt2.flags, f"--train-iters 1 --save {tmp_path}")
+    warning = "warning: THIS JOB RUNS ON THE CPU although it has GPUs (CUDA_VISIBLE_DEVICES=0)"
+    assert warning in output
+    with initialize():
+        load_for_inference(str(tmp_path), {})
+    assert capsys.readouterr().err.count(warning) == 2
+
+
+def test_tf32_is_said_to_have_no_effect_where_it_has_none(gpt2, capsys):
+    output = pretrain(capsys, gpt2.flags, "--train-iters 1 --tf32 --fp64")
+    assert "--tf32 has no effect on a CPU" in output
+    assert "--tf32 (needs a precision other than --fp64)" in output

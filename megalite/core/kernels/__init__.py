@@ -20,7 +20,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Kernels:
     """The choices that follow from the flags, the device and what is installed.
 
-    An optional kernel is chosen here, has a flag in `PLAIN_KERNELS`, and notes in `ran` that it was called.
+    An optional kernel is chosen here, has a flag in `PLAIN_KERNELS`, and notes in `ran` that it was called. A compiled
+    region is noted when it is built.
     """
 
     def __init__(self, config: ComputeConfig, device: torch.device) -> None:
@@ -29,6 +30,8 @@ class Kernels:
         self.notices: list[str] = []
         self.ran: set[str] = set()
         self.tf32 = device.type == "cuda" and self._set_cuda_precision()
+        if config.tf32 and device.type != "cuda":
+            self.notices.append("--tf32 has no effect on a CPU")
         self.compiled = not config.no_compile and self._compiler_works()
 
         packages = Packages(device)
@@ -42,8 +45,11 @@ class Kernels:
     def _set_cuda_precision(self) -> bool:
         """Return whether fp32 matmuls use TF32."""
         matmul.set_cuda_precision(tf32=self.config.tf32)
-        if self.dtype == torch.float32 and not self.config.tf32 and os.environ.get(matmul.TF32_OVERRIDE) == "1":
-            self.notices.append(f"fp32 matmuls are whole in spite of {matmul.TF32_OVERRIDE}=1; --tf32 is faster")
+        if self.dtype == torch.float32 and self.config.tf32 is False and os.environ.get(matmul.TF32_OVERRIDE) == "1":
+            self.notices.append(
+                f"TF32 is off in spite of {matmul.TF32_OVERRIDE}=1. It is faster: give --tf32, "
+                "or set that variable to 0 and turn TF32 on in your script"
+            )
         return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
     def _choose_attention(self, packages: Packages) -> None:

@@ -38,13 +38,16 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return (operand(a) @ operand(b)).to(a.dtype)
 
 
-def set_cuda_precision(*, tf32: bool) -> None:
-    """Make cuBLAS sum in fp32, and keep fp32 inputs whole unless the flag or the user's script asks for TF32."""
+def set_cuda_precision(*, tf32: bool | None) -> None:
+    """Make cuBLAS sum in fp32, and choose TF32. None leaves that to the script.
+
+    False undoes only the override. Under it, torch cannot tell whether a script has also asked for TF32.
+    """
     settings = torch.backends.cuda.matmul
     # By default, the partial sums of a split-K matmul may be added in 16 bits.
     settings.allow_bf16_reduced_precision_reduction = False
     settings.allow_fp16_reduced_precision_reduction = False
-    if tf32 or os.environ.get(TF32_OVERRIDE) == "1":
+    if tf32 or (tf32 is False and os.environ.get(TF32_OVERRIDE) == "1"):
         settings.allow_tf32 = tf32
 
 

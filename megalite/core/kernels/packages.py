@@ -33,6 +33,12 @@ class Packages:
     def apex_wgrad(self) -> ModuleType | None:
         return self._load("apex's weight-gradient kernel", "fused_weight_gradient_mlp_cuda")
 
+    def try_all(self) -> list[str]:
+        """The `problems` of every package, whatever a job would use."""
+        for load in (self.flash_attn, self.apex_adam, self.apex_norms, self.apex_wgrad):
+            load()
+        return self.problems
+
     def _load(self, title: str, *names: str) -> ModuleType | None:
         """The last of the modules. The first says whether the package is installed."""
         if self._device.type != "cuda" or importlib.util.find_spec(names[0]) is None:
