@@ -5,6 +5,7 @@ The text is Python's own language reference and the docstrings of its standard l
 
 import argparse
 import ast
+import contextlib
 import json
 import os
 import random
@@ -46,8 +47,11 @@ def run(command: str, folder: Path) -> None:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """A port below those that the kernel hands out, so that another job's gloo cannot take it before torchrun does."""
+    for port in random.sample(range(10000, 20000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    sys.exit("found no free port on 127.0.0.1")
 
 
 def prepare_data(folder: Path) -> None:
