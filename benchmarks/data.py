@@ -29,7 +29,8 @@ from typing import Any
 import numpy as np
 import sentencepiece
 
-from megalite.config.data import DataConfig, TokenizerConfig
+from megalite.config.data import DataConfig
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.cache import _read
 from megalite.data.indexed_dataset import HEADER, MAGIC
 from megalite.data.sources import normalized

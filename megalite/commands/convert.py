@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megalite.config.data import TokenizerConfig
 from megalite.config.flags import FlagParser, build, flag, flag_name, refuse
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.conversion.families import FAMILIES
 
 _TOKENIZER_FIELDS = [field.name for field in dataclasses.fields(TokenizerConfig)]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from megalite.config.data import TokenizerConfig
 from megalite.config.flags import FlagParser, build, flag
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.errors import UserError
 
 

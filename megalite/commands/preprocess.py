@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from megalite.config.data import TokenizerConfig
 from megalite.config.flags import FlagParser, build, refuse
 from megalite.config.preprocess import PreprocessConfig, set_aside_foreign_flags
+from megalite.config.tokenizer import TokenizerConfig
 
 
 def main(argv: Sequence[str]) -> None:

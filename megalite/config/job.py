@@ -9,7 +9,7 @@ from typing import Any
 
 from megalite.config.batch_sizes import BatchSizes
 from megalite.config.checkpoint import CheckpointConfig
-from megalite.config.data import DataConfig, TokenizerConfig
+from megalite.config.data import DataConfig
 from megalite.config.execution import ComputeConfig, ParallelConfig
 from megalite.config.flags import build
 from megalite.config.model import ModelConfig
@@ -17,6 +17,7 @@ from megalite.config.optimizer import OptimizerConfig, ScheduleConfig
 from megalite.config.pipeline import Pipeline, PipelineConfig
 from megalite.config.profiling import ProfilingConfig
 from megalite.config.run import LoggingConfig, RunConfig, VerifyConfig
+from megalite.config.tokenizer import TokenizerConfig
 
 
 @dataclass(frozen=True, kw_only=True)

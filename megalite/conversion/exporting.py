@@ -11,9 +11,9 @@ from megalite.checkpoint.base import Checkpoint
 from megalite.checkpoint.folder import find_checkpoint
 from megalite.checkpoint.load import open_checkpoint
 from megalite.checkpoint.whole import plan_shards, write_safetensors
-from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build, refuse
 from megalite.config.model import ModelConfig
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.conversion.config_in import read_config
 from megalite.conversion.config_out import fitting_families, write_config
 from megalite.conversion.families import Family

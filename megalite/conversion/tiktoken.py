@@ -2,7 +2,7 @@
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from megalite.config.data import TokenizerConfig
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.tokenizer.tiktoken import PATTERNS, SPECIAL_TOKENS, VOCAB_SIZE, read_pieces
 
 

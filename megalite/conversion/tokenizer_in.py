@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from megalite.config.data import TokenizerConfig
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.conversion.config_in import HFModel
 from megalite.data.tokenizer import build_tokenizer
 from megalite.errors import UserError

@@ -9,7 +9,7 @@ from pathlib import Path
 import sentencepiece
 import tokenizers
 
-from megalite.config.data import SENTENCEPIECE_TYPES, TokenizerConfig
+from megalite.config.tokenizer import SENTENCEPIECE_TYPES, TokenizerConfig
 from megalite.conversion.families import QWEN2, Family, Settings
 from megalite.conversion.files import fetch, read_json, write_json
 from megalite.conversion.sentencepiece import convert_sentencepiece

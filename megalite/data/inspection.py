@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.indexed_dataset import IndexedDataset
 from megalite.data.provenance import read_provenance
 from megalite.data.tokenizer import NULL_NAME, Tokenizer, build_tokenizer

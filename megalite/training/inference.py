@@ -6,10 +6,10 @@ from typing import Any
 
 from megalite.checkpoint.folder import find_checkpoint
 from megalite.checkpoint.load import load_checkpoint, open_checkpoint
-from megalite.config.data import TokenizerConfig
 from megalite.config.execution import ComputeConfig, ParallelConfig
 from megalite.config.flags import build
 from megalite.config.model import ModelConfig
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.core.kernels import Kernels
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU

@@ -11,10 +11,11 @@ from megalite.checkpoint.base import Checkpoint
 from megalite.checkpoint.folder import find_checkpoint
 from megalite.checkpoint.load import open_checkpoint
 from megalite.checkpoint.manifest import RunRecord
-from megalite.config.data import SOURCE_FIELDS, DataConfig, TokenizerConfig, parse_blend
+from megalite.config.data import SOURCE_FIELDS, DataConfig, parse_blend
 from megalite.config.flags import build, flag_name
 from megalite.config.job import TOPICS, Config
 from megalite.config.model import ModelConfig
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.cache import IndexCache
 from megalite.data.changes import cycle_flags
 from megalite.data.indexed_dataset import IndexedDataset

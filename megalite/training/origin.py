@@ -9,11 +9,11 @@ from typing import Any
 from megalite.checkpoint.base import Checkpoint
 from megalite.checkpoint.manifest import RunRecord
 from megalite.config.checkpoint import CheckpointConfig
-from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build, refuse
 from megalite.config.job import Config
 from megalite.config.model import ModelConfig
 from megalite.config.rules import layout_problems
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.tokenizer import Tokenizer, build_tokenizer
 from megalite.errors import Report, UserError
 from megalite.training.search import Origin, find_origin

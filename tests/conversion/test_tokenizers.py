@@ -11,7 +11,7 @@ import sentencepiece
 import tokenizers
 
 from megalite.checkpoint.load import open_checkpoint
-from megalite.config.data import TokenizerConfig
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.conversion.tokenizer_out import export_tokenizer
 from megalite.data.tokenizer import build_tokenizer
 from tests.conversion.helpers import LLAMA_FLAGS, NO_BIAS, convert, edit, read, saved_run, their_model

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from megalite.commands import main
-from megalite.config.data import DataConfig, TokenizerConfig
+from megalite.config.data import DataConfig
 from megalite.config.preprocess import PreprocessConfig
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.indexed_dataset import IndexedDataset, write_dataset
 from megalite.data.preprocess.formats import read_batches
 from megalite.data.preprocess.records import read_fields

@@ -5,7 +5,7 @@ import sys
 import pytest
 import tokenizers
 
-from megalite.config.data import SENTENCEPIECE_TYPES, TokenizerConfig
+from megalite.config.tokenizer import SENTENCEPIECE_TYPES, TokenizerConfig
 from megalite.data.tokenizer import build_tokenizer
 from megalite.errors import UserError
 from tests.data import oracle

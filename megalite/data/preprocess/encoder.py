@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from megalite.config.data import TokenizerConfig
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.preprocess.records import Batch, read_fields
 from megalite.data.tokenizer import Tokenizer, build_tokenizer
 from megalite.errors import UserError

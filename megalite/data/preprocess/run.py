@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from megalite.config.data import TokenizerConfig
 from megalite.config.preprocess import PreprocessConfig
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.indexed_dataset import DatasetWriter, IndexedDataset, open_writers, token_type
 from megalite.data.preprocess.encoder import BatchEncoder
 from megalite.data.preprocess.formats import find_inputs, read_batches

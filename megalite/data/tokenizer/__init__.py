@@ -5,8 +5,8 @@ from pathlib import Path
 
 import sentencepiece
 
-from megalite.config.data import SENTENCEPIECE_TYPES, TokenizerConfig
 from megalite.config.flags import refuse
+from megalite.config.tokenizer import SENTENCEPIECE_TYPES, TokenizerConfig
 from megalite.data.tokenizer.base import Tokenizer, identify
 from megalite.data.tokenizer.huggingface import load_gpt2_bpe, load_huggingface
 from megalite.data.tokenizer.tiktoken import load_tiktoken

@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from megalite.config.data import TokenizerConfig
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.tokenizer.base import Tokenizer, identify
 from megalite.errors import UserError
 

@@ -4,7 +4,7 @@ import base64
 import json
 from pathlib import Path
 
-from megalite.config.data import TokenizerConfig
+from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.tokenizer.base import Tokenizer, identify
 from megalite.errors import UserError
 
