@@ -3,6 +3,7 @@
 import functools
 import os
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ from megalite.core.sharding import Box
 
 
 class NativeCheckpoint:
+    unsupported: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
     def __init__(self, path: Path) -> None:
         self._manifest = manifest = read_manifest(path)
         self.path, self.run, self.states, self.shapes = path, manifest.run, manifest.states, manifest.shapes

@@ -29,6 +29,9 @@ class CheckpointConfig:
         "with it, keep the tokenizer of the command line",
         aliases=("--disable-use-tokenizer-model-from-checkpoint-args",),
     )
+    allow_model_mismatch: bool = flag(
+        False, "load a checkpoint whose model computed something that this one does not", replaceable=True
+    )
     no_save_optim: bool = flag(False, "leave optimizer state out of checkpoints")
     no_load_optim: bool = flag(False, "resume with a fresh optimizer and learning-rate schedule")
     override_opt_param_scheduler: bool = flag(

@@ -17,21 +17,42 @@ class DataConfig:
     """Data."""
 
     seq_length: int = flag(REQUIRED, "tokens in a sample", at_least=1)
-    data_path: tuple[str, ...] = flag((), "dataset prefixes, or pairs of weight and prefix, cut by --split")
-    split: str | None = flag(None, f"shares of training, validation and test data ({DEFAULT_SPLIT} if not given)")
-    train_data_path: tuple[str, ...] = flag((), "as --data-path, used whole for training")
-    valid_data_path: tuple[str, ...] = flag((), "as --data-path, used whole for validation")
-    test_data_path: tuple[str, ...] = flag((), "as --data-path, used whole for the final test")
-    data_args_path: str | None = flag(None, "file that holds the words of --data-path")
-    per_split_data_args_path: str | None = flag(None, "JSON file with such words under train, valid and test")
-    mock_data: bool = flag(False, "train on generated tokens")
-    data_cache_path: str | None = flag(None, "folder for sample indices")
-    mid_level_dataset_surplus: float = flag(0.005, "a corpus is ordered for this much over its share", at_least=0)
-    dataloader_type: str = flag("single", "cyclic shuffles samples again, and repeats", choices=("single", "cyclic"))
-    no_data_sharding: bool = flag(False, "with cyclic, shuffle all samples together, not each data rank's apart")
-    cyclic_layout: tuple[int, ...] = flag((), "DP MICRO_BATCH: with cyclic, the order of a run with these sizes")
-    allow_data_repeats: bool = flag(False, "on resume, begin fresh epochs where the order cannot be carried on")
-    allow_tokenizer_mismatch: bool = flag(False, "train on data that is recorded as made by another tokenizer")
+    data_path: tuple[str, ...] = flag(
+        (), "dataset prefixes, or pairs of weight and prefix, cut by --split", resume="checked"
+    )
+    split: str | None = flag(
+        None, f"shares of training, validation and test data ({DEFAULT_SPLIT} if not given)", resume="checked"
+    )
+    train_data_path: tuple[str, ...] = flag((), "as --data-path, used whole for training", resume="checked")
+    valid_data_path: tuple[str, ...] = flag((), "as --data-path, used whole for validation", resume="checked")
+    test_data_path: tuple[str, ...] = flag((), "as --data-path, used whole for the final test", resume="checked")
+    data_args_path: str | None = flag(None, "file that holds the words of --data-path", resume="checked")
+    per_split_data_args_path: str | None = flag(
+        None, "JSON file with such words under train, valid and test", resume="checked"
+    )
+    mock_data: bool = flag(False, "train on generated tokens", resume="checked")
+    data_cache_path: str | None = flag(None, "folder for sample indices", resume="free")
+    no_mmap_bin_files: bool = flag(
+        False, "read .bin files with system calls, not through a mapping", replaceable=True, resume="free"
+    )
+    mid_level_dataset_surplus: float = flag(
+        0.005, "a corpus is ordered for this much over its share", at_least=0, resume="checked"
+    )
+    dataloader_type: str = flag(
+        "single", "cyclic shuffles samples again, and repeats", choices=("single", "cyclic"), resume="checked"
+    )
+    no_data_sharding: bool = flag(
+        False, "with cyclic, shuffle all samples together, not each data rank's apart", resume="checked"
+    )
+    cyclic_layout: tuple[int, ...] = flag(
+        (), "DP MICRO_BATCH: with cyclic, the order of a run with these sizes", resume="checked"
+    )
+    allow_data_repeats: bool = flag(
+        False, "on resume, begin fresh epochs where the order cannot be carried on", resume="free"
+    )
+    allow_tokenizer_mismatch: bool = flag(
+        False, "train on data that is recorded as made by another tokenizer", resume="free"
+    )
     eod_mask_loss: bool = flag(False, "leave out the loss where the input token ends a document")
     reset_position_ids: bool = flag(False, "restart positions after each document")
     reset_attention_mask: bool = flag(False, "attend only within a document")

@@ -6,7 +6,7 @@ import math
 import types
 import typing
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 from megalite.config.command_line import Syntax, describe_bad_choice, describe_unknown, split_phrases
 from megalite.errors import UserError
@@ -14,6 +14,10 @@ from megalite.errors import UserError
 Topic = TypeVar("Topic")
 
 REQUIRED: Any = dataclasses.MISSING
+
+# What becomes of a value that differs from the checkpoint's on resume. It is "listed" as changing the mathematics,
+# unless it is "free" to change or is "checked" by code that knows more, as the data's files are by their content.
+OnResume = Literal["listed", "checked", "free"]
 
 
 def flag(
@@ -27,15 +31,18 @@ def flag(
     below: float | None = None,
     aliases: Sequence[str] = (),
     replaceable: bool = False,
+    resume: OnResume | None = None,
 ) -> Any:
     """Declare a field. Its annotation gives the arity: `bool` is a switch, a tuple takes several values.
 
     A script's own flag of the same name replaces one that is `replaceable`. Every training flag that release 0.1 lacked
     must be, or it would break such a script.
+
+    `resume` is by default the `RESUME` of the field's class, or else "listed".
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     metadata = {"help": help, "choices": choices, "aliases": aliases, "bounds": bounds, "replaceable": replaceable}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata | {"resume": resume})
 
 
 def flag_name(field_name: str) -> str:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
-from megalite.config.flags import flag, flag_name
+from megalite.config.flags import OnResume, flag, flag_name
 
 SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
 
@@ -21,6 +22,8 @@ TOKENIZER_NEEDS: dict[str, tuple[str, ...]] = {
 class TokenizerConfig:
     """Tokenizer."""
 
+    RESUME: ClassVar[OnResume] = "checked"  # by the tokenizer's identity
+
     tokenizer_type: str = flag("GPT2BPETokenizer", f"one of {', '.join(TOKENIZER_NEEDS)}")
     tokenizer_model: str | None = flag(None, "SentencePiece model, or Hugging Face name, folder or tokenizer.json")
     vocab_file: str | None = flag(None, "vocab.json of GPT2BPETokenizer")
@@ -29,7 +32,10 @@ class TokenizerConfig:
         None, "NullTokenizer's last id, which ends a document; TikTokenizer's size", at_least=1
     )
     null_tokenizer_eod_id: int | None = flag(None, "NullTokenizer's end-of-document id", at_least=0)
-    null_tokenizer_pad_id: int = flag(-1, "NullTokenizer's id that gets no loss; -1 means none", at_least=-1)
+    null_tokenizer_pad_id: int = flag(
+        -1, "NullTokenizer's id that gets no loss; -1 means none", at_least=-1, resume="listed"
+    )
+    legacy_tokenizer: bool = flag(False, "SentencePiece ids as up to Megatron 0.14", replaceable=True)
     tiktoken_pattern: str | None = flag(None, "how TikTokenizer cuts text into words (v2)", choices=("v1", "v2"))
     tiktoken_num_special_tokens: int = flag(1000, "ids that TikTokenizer keeps for special tokens", at_least=1)
     tiktoken_special_tokens: tuple[str, ...] = flag((), "the first of them, which must include <unk> <s> </s>")

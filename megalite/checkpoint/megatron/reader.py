@@ -1,6 +1,6 @@
 """A Megatron checkpoint as whole tensors under megalite's names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,6 +29,8 @@ class _UnreadableOptimizer(UserError):
 class MegatronCheckpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.unsupported: Sequence[str] = ()
+        self.warnings: Sequence[str] = ()
         self._header_error: _UnreadableOptimizer | None = None
         self._checked: set[tuple[str, Box]] = set()
         with reading(path):
