@@ -8,23 +8,18 @@ from pathlib import Path
 from megalite.config.tokenizer import TokenizerConfig
 from megalite.conversion.config_in import HFModel
 from megalite.data.tokenizer import build_tokenizer
+from megalite.data.tokenizer.huggingface import HF_FILES, VOCABULARY_FILES
 from megalite.errors import UserError
 
 TOKENIZER_FOLDER = "tokenizer"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-# The model's config.json may be all that names the end token or the tokenizer's class.
-TOKENIZER_FILES = (
-    *_VOCABULARIES,
-    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
-    *("config.json", "generation_config.json"),
-)
+TOKENIZER_FILES = HF_FILES
 
 
 def import_tokenizer(
     source: Path | None, model: HFModel, draft: Path, root: Path, report: Callable[[str], None]
 ) -> tuple[TokenizerConfig, str]:
     """Copy the files into `draft`, which will become `root`. Return the flags to store, and the identity."""
-    if source is None or not any((source / file).is_file() for file in _VOCABULARIES):
+    if source is None or not any((source / file).is_file() for file in VOCABULARY_FILES):
         report("no tokenizer is imported, so the checkpoint names NullTokenizer; give your own tokenizer's flags")
         return _null_tokenizer(model), ""
     (draft / TOKENIZER_FOLDER).mkdir()

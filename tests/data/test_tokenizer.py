@@ -136,3 +136,13 @@ def test_bad_tokenizers_are_named(tmp_path, monkeypatch, capsys, flags, message)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "junk").write_text('{"text": "1"}')
     assert message in failure(capsys, "preprocess", "--input", "junk", "--output-prefix", "out", *flags)
+
+
+@pytest.mark.parametrize("template", ["<s> $A", "$A <s>"])
+def test_a_marker_outside_the_vocabulary_is_refused(tmp_path, template):
+    backend = byte_level_bpe("</s>", "<s>")
+    backend.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=[("<s>", 280)])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(UserError, match="adds the id 280 to every text, but has only 280 ids"):
+        load("HuggingFaceTokenizer", tmp_path)
+    assert load("HuggingFaceTokenizer", tmp_path, tokenizer_hf_no_include_special_tokens=True).encode("") == []

@@ -8,17 +8,31 @@ import sentencepiece
 from megalite.config.flags import refuse
 from megalite.config.tokenizer import SENTENCEPIECE_TYPES, TokenizerConfig
 from megalite.data.tokenizer.base import Tokenizer, identify
+from megalite.data.tokenizer.files import tokenizer_files, with_files_in
 from megalite.data.tokenizer.huggingface import load_gpt2_bpe, load_huggingface
 from megalite.data.tokenizer.tiktoken import load_tiktoken
 from megalite.errors import UserError
 
 NULL_NAME = "NullTokenizer"
 
-__all__ = ["NULL_NAME", "Tokenizer", "build_tokenizer"]
+__all__ = ["NULL_NAME", "Tokenizer", "build_tokenizer", "tokenizer_files", "with_files_in"]
 
 
 def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
     refuse(list(config.problems()))
+    tokenizer = _load(config)
+    # A retrained tokenizer.json can keep the post-processor of its parent, and with it the parent's BOS id.
+    for marker in tokenizer.encode(""):
+        if marker >= tokenizer.vocab_size:
+            raise UserError(
+                f"the tokenizer {tokenizer.name} adds the id {marker} to every text, but has only "
+                f"{tokenizer.vocab_size:,} ids; correct the post_processor in its tokenizer.json, "
+                "or give --tokenizer-hf-no-include-special-tokens"
+            )
+    return tokenizer
+
+
+def _load(config: TokenizerConfig) -> Tokenizer:
     if config.tokenizer_type in SENTENCEPIECE_TYPES:
         return _load_sentencepiece(str(config.tokenizer_model))
     if config.tokenizer_type == "GPT2BPETokenizer":

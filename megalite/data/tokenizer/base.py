@@ -19,6 +19,13 @@ class Tokenizer:
     pad_id: int | None
     identity: str  # see `identify`
     encode_array: Callable[[str], Any] | None = None  # the same ids as a numpy int32 array, where that is faster
+    declared_stop_ids: tuple[int, ...] = ()  # by the model's configs, such as a chat model's end of turn
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """Every id that ends generation, once each. The end token comes first."""
+        ends = () if self.end_id is None else (self.end_id,)
+        return tuple(dict.fromkeys((*ends, *self.declared_stop_ids)))
 
     @property
     def eod(self) -> int:

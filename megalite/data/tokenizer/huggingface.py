@@ -3,7 +3,10 @@
 A tokenizer.json runs on `tokenizers` alone, so its ids do not depend on whether `transformers` is installed.
 """
 
+import dataclasses
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,14 @@ GPT2_END = "<|endoftext|>"
 USUAL_ENDS = (GPT2_END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 ADDED_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-HUB_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# The model's two configs may be all that names the end token, the other stop ids or the tokenizer's class.
+HF_FILES = (
+    *VOCABULARY_FILES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+    *("config.json", "generation_config.json"),
+)
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def load_gpt2_bpe(vocab_file: str, merge_file: str) -> Tokenizer:
@@ -35,15 +45,36 @@ def load_gpt2_bpe(vocab_file: str, merge_file: str) -> Tokenizer:
 
 
 def load_huggingface(config: TokenizerConfig) -> Tokenizer:
+    file = find_tokenizer_json(str(config.tokenizer_model))
+    if needs_transformers(config, file):
+        tokenizer = _load_with_transformers(config)
+    else:
+        tokenizer = _load_tokenizer_json(config, file)
+    return dataclasses.replace(tokenizer, declared_stop_ids=_declared_stop_ids(file.parent, tokenizer))
+
+
+def needs_transformers(config: TokenizerConfig, tokenizer_json: Path) -> bool:
+    own_code = runs_own_code(config, tokenizer_json.parent)
+    return own_code or config.tokenizer_hf_no_use_fast or not tokenizer_json.is_file()
+
+
+def runs_own_code(config: TokenizerConfig, folder: Path) -> bool:
+    return config.trust_remote_code and "auto_map" in tokenizer_settings(folder)
+
+
+def tokenizer_settings(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json, completed by the older special_tokens_map.json."""
+    newer = _read_settings(folder / "tokenizer_config.json")
+    older = _read_settings(folder / "special_tokens_map.json")
+    return older | {key: value for key, value in newer.items() if value is not None}
+
+
+def _load_tokenizer_json(config: TokenizerConfig, file: Path) -> Tokenizer:
     name = str(config.tokenizer_model)
-    file = _find_tokenizer_json(name)
-    settings = _read_settings(file.with_name("special_tokens_map.json"))
-    settings |= {key: v for key, v in _read_settings(file.with_name("tokenizer_config.json")).items() if v is not None}
-    if not file.is_file() or config.tokenizer_hf_no_use_fast or (config.trust_remote_code and "auto_map" in settings):
-        return _load_with_transformers(config)
+    settings = tokenizer_settings(file.parent)
     try:
         backend = tokenizers.Tokenizer.from_file(str(file))
-        ids = _add_declared_tokens(backend, settings)
+        ids = add_declared_tokens(backend, settings)
     except Exception as error:
         raise UserError(f"{file} is not a Hugging Face tokenizer: {error}") from None
     # A file saved for inference may cut or pad every text.
@@ -70,23 +101,33 @@ def _wrap(
     )
 
 
-def _find_tokenizer_json(name: str) -> Path:
+def find_tokenizer_json(name: str) -> Path:
     """Where the tokenizer.json of a file, a folder or a name on the Hub is, if it has one."""
     path = Path(name)
     if path.exists():
         return path / "tokenizer.json" if path.is_dir() else path
-    if name.startswith((".", "/")) or name.endswith(".json"):
-        raise UserError(f"--tokenizer-model {name}: no such file or folder")
-    from huggingface_hub import snapshot_download  # comes with tokenizers
-    from huggingface_hub.utils import disable_progress_bars
+    missing = f"--tokenizer-model {name}: no such file or folder"
+    if not path.is_absolute():
+        missing += f" in {Path.cwd()}"
+    if not _HUB_NAME.fullmatch(name) or name.endswith((".json", ".model")):
+        raise UserError(missing)
+    from huggingface_hub import snapshot_download, try_to_load_from_cache  # comes with tokenizers
+    from huggingface_hub.utils import GatedRepoError, RepositoryNotFoundError, disable_progress_bars
 
     disable_progress_bars()  # every rank and worker would draw its own
     try:
-        return Path(snapshot_download(name, allow_patterns=list(HUB_FILES))) / "tokenizer.json"
+        return Path(snapshot_download(name, allow_patterns=list(HF_FILES))) / "tokenizer.json"
+    except GatedRepoError:
+        cause = "is gated; accept its terms, and log in or set HF_TOKEN"
+    except RepositoryNotFoundError:
+        cause = "is unknown or private"
     except Exception as error:  # the Hub's client lets those of its HTTP library through
-        raise UserError(
-            f"--tokenizer-model {name} is no file or folder, and the Hugging Face Hub did not supply it: {_gist(error)}"
-        ) from None
+        cause = f"could not be fetched: {_gist(error)}"
+        with suppress(ValueError):  # of an invalid name
+            cached = try_to_load_from_cache(name, "tokenizer.json")
+            if isinstance(cached, str):  # offline, a cache that lacks only optional files still serves
+                return Path(cached)
+    raise UserError(f"{missing}. As a name on the Hugging Face Hub, it {cause}")
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
@@ -98,7 +139,7 @@ def _read_settings(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not a JSON object: {error}") from None
 
 
-def _add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, int]:
+def add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, int]:
     """Add the tokens that only the settings mention, as `transformers` does. Return the id of each role."""
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
@@ -125,7 +166,25 @@ def _undeclared_end(backend: tokenizers.Tokenizer, model_settings: dict[str, Any
     return ends[0] if len(ends) == 1 else None
 
 
-def _load_with_transformers(config: TokenizerConfig) -> Tokenizer:
+def _declared_stop_ids(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """Those at which `transformers` stops: generation_config.json's, or else config.json's.
+
+    Beside the former, config.json may hold a class's default, so only its special tokens count.
+    """
+    generation_ids = _eos_ids(folder / "generation_config.json", tokenizer.vocab_size)
+    model_ids = _eos_ids(folder / "config.json", tokenizer.vocab_size)
+    if generation_ids:
+        model_ids = [token for token in model_ids if not tokenizer.decode([token])]
+    return (*generation_ids, *model_ids)
+
+
+def _eos_ids(path: Path, vocab_size: int) -> list[int]:
+    declared = _read_settings(path).get("eos_token_id")
+    listed = declared if isinstance(declared, list) else [declared]
+    return [token for token in listed if isinstance(token, int) and 0 <= token < vocab_size]
+
+
+def auto_tokenizer(config: TokenizerConfig) -> Any:
     name = str(config.tokenizer_model)
     try:
         from transformers import AutoTokenizer
@@ -135,19 +194,23 @@ def _load_with_transformers(config: TokenizerConfig) -> Tokenizer:
             "without it, only a tokenizer.json can be used as it is"
         ) from None
     try:
-        loaded = AutoTokenizer.from_pretrained(
+        return AutoTokenizer.from_pretrained(
             Path(name).parent if Path(name).is_file() else name,
             use_fast=not config.tokenizer_hf_no_use_fast,
             trust_remote_code=config.trust_remote_code,
         )
     except Exception as error:
         raise UserError(f"transformers cannot load the tokenizer {name}: {_gist(error)}") from None
+
+
+def _load_with_transformers(config: TokenizerConfig) -> Tokenizer:
+    loaded = auto_tokenizer(config)
     vocabulary = loaded.get_vocab()
     size = max(len(loaded), max(vocabulary.values(), default=-1) + 1)
     end_id = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
     add_special_tokens = not config.tokenizer_hf_no_include_special_tokens
     return Tokenizer(
-        name=name,
+        name=str(config.tokenizer_model),
         vocab_size=size,
         encode=lambda text: loaded.encode(text, add_special_tokens=add_special_tokens, verbose=False),
         decode=lambda ids: loaded.decode([int(token) for token in ids if token < size], skip_special_tokens=True),
