@@ -11,12 +11,13 @@ from typing import Any
 
 from megalite.checkpoint.faults import reading
 from megalite.checkpoint.index import Page, StoredBox, box_within, counts, stored_box
+from megalite.config.job import TOPICS
 from megalite.core.optimizer.loss_scale import LossScale
 from megalite.core.sharding import Box
 from megalite.errors import UserError
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MOST_BYTES = 2**30
 
 
@@ -49,6 +50,9 @@ class RunRecord:
     origin: str = "megalite"  # or "megatron" or "huggingface": who trained these very weights
     data: dict[str, Any] | None = None  # how its samples were laid out; None if only the flags say
     lineage: str = ""  # drawn when a run starts and kept by its resumes, since a folder may hold several runs
+    script_flags: dict[str, Any] = field(default_factory=dict)  # those that its script declared
+    modifications: list[str] | None = None  # by which its script's model differs from the stock GPT; None if not known
+    tokenizer_files: dict[str, int] = field(default_factory=dict)  # the CRC-32 of each that the checkpoint carries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +96,8 @@ def read_manifest(folder: Path) -> Manifest:
         tables = _version_1_tables(content, wholes) if content["version"] == 1 else _tables(content, wholes)
         if not all(re.fullmatch(r"\w+\.safetensors", name) for name in tables["files"]):
             raise ValueError("it names a file that is not a checkpoint's")
+        if content["version"] < 3:
+            run |= _split_flags(run["flags"])
         return Manifest(run=_record(RunRecord, run | {"progress": progress}), states=states, shapes=shapes, **tables)
 
 
@@ -120,6 +126,16 @@ def _unsealed(path: Path) -> dict[str, Any]:
     if (version := content["version"]) > FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}; a newer megalite wrote it, and is needed to read it")
     return content
+
+
+def _split_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Before version 3, a script's flags stood among megalite's, which then had none of the replaceable ones."""
+    fields = [each for topic in TOPICS.values() for each in dataclasses.fields(topic)]
+    ours = {each.name for each in fields if not each.metadata["replaceable"]} | {"world_size"}
+    return {
+        "flags": {name: value for name, value in flags.items() if name in ours},
+        "script_flags": {name: value for name, value in flags.items() if name not in ours},
+    }
 
 
 def _tables(content: dict[str, Any], wholes: dict[str, Box]) -> dict[str, Any]:

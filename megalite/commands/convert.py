@@ -28,6 +28,7 @@ class ConvertConfig:
     )
     max_shard_size: str = flag("2GB", "size of a file of weights, which bounds memory")
     no_tokenizer: bool = flag(False, "convert the weights and the config alone")
+    allow_model_mismatch: bool = flag(False, "export the weights of a model that is not the stock GPT as if it were")
 
     @property
     def shard_bytes(self) -> int:
@@ -42,7 +43,7 @@ class ConvertConfig:
         if ends not in ({"from_hf", "save"}, {"load", "to_hf"}):
             yield "give either --from-hf NAME_OR_DIR --save DIR, or --load DIR --to-hf DIR"
         elif self.from_hf:
-            for name in ("family", "dtype", *_TOKENIZER_FIELDS):
+            for name in ("family", "dtype", "allow_model_mismatch", *_TOKENIZER_FIELDS):
                 if name in given:
                     yield f"{flag_name(name)} is for --to-hf; --from-hf takes the model as it is"
         elif self.no_tokenizer and (named := [name for name in _TOKENIZER_FIELDS if name in given]):
@@ -79,6 +80,7 @@ def main(argv: Sequence[str]) -> None:
                 family_name=config.family,
                 dtype_name=config.dtype,
                 shard_bytes=shard_bytes,
+                allow_model_mismatch=config.allow_model_mismatch,
                 choose_tokenizer=choose_tokenizer if with_tokenizer else None,
                 report=print,
             )

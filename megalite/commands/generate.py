@@ -18,6 +18,7 @@ class SamplingConfig:
     temperature: float = flag(1.0, "divides the logits; 0 takes the likeliest token", at_least=0)
     top_k: int = flag(0, "sample among this many tokens only; 0 means all", at_least=0)
     seed: int = flag(1234, "decides the sample", at_least=0, below=2**32)
+    allow_model_mismatch: bool = flag(False, "run the weights of a model that is not the stock GPT as if it were")
 
 
 def main(argv: Sequence[str]) -> None:

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
-from megalite.config.flags import flag, flag_name
+from megalite.config.flags import OnResume, flag, flag_name
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
     """Checkpoints."""
+
+    RESUME: ClassVar[OnResume] = "free"
 
     save: str | None = flag(None, "folder to save checkpoints in")
     save_interval: int | None = flag(None, "steps between saves (only at the end)", at_least=0)

@@ -1,10 +1,13 @@
 """The words of a command line, read flag by flag. Unlike argparse, this can go on after a mistake."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from megalite.errors import UserError
 
 PLACEHOLDERS: dict[type, str] = {int: "N", float: "X", str: "TEXT"}
 
@@ -22,6 +25,7 @@ class Phrase:
 
 
 def split_phrases(argv: Sequence[str]) -> list[Phrase]:
+    argv = [_without_carriage_returns(word) for word in argv]
     starts = [index for index, word in enumerate(argv) if re.match(r"--?[A-Za-z][^\s=]*(=|$)", word)]
     leading = tuple(argv[: starts[0]] if starts else argv)
     phrases = [Phrase("", leading, leading)] if leading else []
@@ -29,6 +33,15 @@ def split_phrases(argv: Sequence[str]) -> list[Phrase]:
         name, *attached = argv[start].split("=", 1)
         phrases.append(Phrase(name, (*attached, *argv[start + 1 : end]), tuple(argv[start:end])))
     return phrases
+
+
+def _without_carriage_returns(word: str) -> str:
+    """A script with CRLF line ends leaves one on each line's last word, and in each variable that it sets."""
+    if word == "\r":  # a backslash before it does not continue the line, so the flags that follow never arrive
+        raise UserError("the command line has a carriage return for a word; save the script with LF line ends")
+    if "\r" in word and os.path.exists(word):  # an earlier run of that script may have saved there
+        return word
+    return re.sub(r"\r(?!\n)", "", word)
 
 
 @dataclass(frozen=True)

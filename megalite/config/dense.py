@@ -13,40 +13,54 @@ class DenseConfig:
     num_layers: int = flag(REQUIRED, "transformer blocks", at_least=1)
     hidden_size: int = flag(REQUIRED, "width of the residual stream", at_least=1)
     num_attention_heads: int = flag(REQUIRED, "query heads", at_least=1)
-    ffn_hidden_size: int | None = flag(None, "width of the MLP (4 x hidden, or 8/3 x with --swiglu)", at_least=1)
-    kv_channels: int | None = flag(None, "width of a head (hidden / heads)", at_least=1)
-    group_query_attention: bool = flag(False, "share keys and values between query heads")
-    num_query_groups: int = flag(1, "key and value heads, with --group-query-attention", at_least=1)
-    max_position_embeddings: int | None = flag(None, "longest sequence; required for learned positions", at_least=1)
-    position_embedding_type: str = flag(
-        "learned_absolute", "how positions are encoded", choices=("learned_absolute", "rope", "none")
+    ffn_hidden_size: int | None = flag(
+        None, "width of the MLP (4 x hidden, or 8/3 x with --swiglu)", at_least=1, resume="checked"
     )
-    use_rotary_position_embeddings: bool = flag(False, "same as --position-embedding-type rope")
-    no_position_embedding: bool = flag(False, "accepted beside rotary positions, where it says nothing more")
-    rotary_base: float = flag(10000.0, "base of the rotary frequencies", above=0)
+    kv_channels: int | None = flag(None, "width of a head (hidden / heads)", at_least=1, resume="checked")
+    group_query_attention: bool = flag(False, "share keys and values between query heads", resume="checked")
+    num_query_groups: int = flag(1, "key and value heads, with --group-query-attention", at_least=1, resume="checked")
+    max_position_embeddings: int | None = flag(
+        None, "longest sequence; required for learned positions", at_least=1, resume="checked"
+    )
+    position_embedding_type: str = flag(
+        "learned_absolute", "how positions are encoded", choices=("learned_absolute", "rope", "none"), resume="checked"
+    )
+    use_rotary_position_embeddings: bool = flag(False, "same as --position-embedding-type rope", resume="checked")
+    no_position_embedding: bool = flag(
+        False, "accepted beside rotary positions, where it says nothing more", resume="free"
+    )
+    rotary_base: float = flag(10000.0, "base of the rotary frequencies", above=0, resume="checked")
     rotary_percent: float = flag(1.0, "share of a head's channels that rotate", above=0, at_most=1)
     rotary_interleaved: bool = flag(False, "rotate neighbouring channels together, not channel i with i + half")
-    use_rope_scaling: bool = flag(False, "slow down the low rotary frequencies, as Llama 3 does")
-    rope_scaling_factor: float = flag(8.0, "by this factor", above=0)
-    rotary_seq_len_interpolation_factor: float | None = flag(None, "divides the rotary positions", above=0)
-    window_size: str | None = flag(None, "N,0 lets a token attend to itself and the N before it")
-    window_attn_skip_freq: str | None = flag(None, "N leaves every Nth layer without a window; or a list, 1 for one")
+    use_rope_scaling: bool = flag(False, "slow down the low rotary frequencies, as Llama 3 does", resume="checked")
+    rope_scaling_factor: float = flag(8.0, "by this factor", above=0, resume="checked")
+    rotary_seq_len_interpolation_factor: float | None = flag(
+        None, "divides the rotary positions", above=0, resume="checked"
+    )
+    window_size: str | None = flag(None, "N,0 lets a token attend to itself and the N before it", resume="checked")
+    window_attn_skip_freq: str | None = flag(
+        None, "N leaves every Nth layer without a window; or a list, 1 for one", resume="checked"
+    )
     normalization: str = flag("LayerNorm", "kind of norm", choices=("LayerNorm", "RMSNorm"))
-    norm_epsilon: float = flag(1e-5, "added to the variance in norms", above=0)
+    norm_epsilon: float = flag(1e-5, "added to the variance in norms", above=0, resume="checked")
     apply_layernorm_1p: bool = flag(False, "store each norm's gain minus 1")
     qk_layernorm: bool = flag(False, "normalise each query and key head")
     swiglu: bool = flag(False, "gated SiLU in place of GELU")
     squared_relu: bool = flag(False, "squared ReLU in place of GELU")
-    no_bias_gelu_fusion: bool = flag(False, "exact GELU in place of its tanh approximation")
+    no_bias_gelu_fusion: bool = flag(False, "exact GELU in place of its tanh approximation", resume="checked")
     disable_bias_linear: bool = flag(False, "no biases in linear layers; as in Megatron, this makes GELU exact")
-    add_qkv_bias: bool = flag(False, "keep the QKV bias under --disable-bias-linear")
+    add_qkv_bias: bool = flag(False, "keep the QKV bias under --disable-bias-linear", resume="checked")
     untie_embeddings_and_output_weights: bool = flag(False, "give the output head a weight of its own")
     hidden_dropout: float = flag(0.1, "dropout after the embedding, attention and MLP", at_least=0, below=1)
     attention_dropout: float = flag(0.1, "dropout on attention probabilities", at_least=0, below=1)
-    init_method_std: float = flag(0.02, "standard deviation of initial weights", at_least=0)
-    embedding_init_method_std: float | None = flag(None, "the same for the embeddings alone", at_least=0)
-    make_vocab_size_divisible_by: int = flag(128, "alignment of a vocabulary shard; changes no result", at_least=1)
-    padded_vocab_size: int | None = flag(None, "train this many ids, more than the tokenizer has", at_least=1)
+    init_method_std: float = flag(0.02, "standard deviation of initial weights", at_least=0, resume="free")
+    embedding_init_method_std: float | None = flag(None, "the same for the embeddings alone", at_least=0, resume="free")
+    make_vocab_size_divisible_by: int = flag(
+        128, "alignment of a vocabulary shard; changes no result", at_least=1, resume="free"
+    )
+    padded_vocab_size: int | None = flag(
+        None, "train this many ids, more than the tokenizer has", at_least=1, resume="checked"
+    )
 
     @property
     def ffn_size(self) -> int:
@@ -89,12 +103,15 @@ class DenseConfig:
     def settings(self) -> dict[str, object]:
         """What changes the function that a set of weights computes, and is sometimes changed on purpose."""
         rope = self.positions == "rope"
+        windows = [self.window(layer) for layer in range(self.num_layers)]
+        without_window = [layer for layer, window in enumerate(windows) if window is None]
         return {
             "--norm-epsilon": self.norm_epsilon,
             "--rotary-base": self.rotary_base if rope else None,
             "--use-rope-scaling": self.rope_scaling_factor if rope and self.use_rope_scaling else None,
             "--rotary-seq-len-interpolation-factor": self.rotary_seq_len_interpolation_factor if rope else None,
-            "--window-size": sorted({self.window(layer) or 0 for layer in range(self.num_layers)} - {0}) or None,
+            "--window-size": sorted(set(filter(None, windows))) or None,
+            "the list of layers that --window-attn-skip-freq exempts": without_window if any(windows) else [],
         }
 
     def architecture(self) -> dict[str, object]:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
-from megalite.config.flags import flag
+from megalite.config.flags import OnResume, flag
 
 SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # Megatron's names for stages 0 to 3
 
@@ -24,6 +24,8 @@ PLAIN_KERNELS = {
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
     """Parallelism, sharding and offload."""
+
+    RESUME: ClassVar[OnResume] = "free"  # every layout is the same run
 
     tensor_model_parallel_size: int = flag(1, "ranks that share each layer", at_least=1)
     tensor_parallel_mode: str = flag("1d", "2d puts them on a grid, as square as can be", choices=("1d", "2d"))
@@ -51,7 +53,7 @@ class ParallelConfig:
         0.0, "share of stage 3's shards that stay on the host, with their optimizer state", at_least=0, at_most=1
     )
     overlap_grad_reduce: bool = flag(False, "reduce each layer's gradients while backward goes on")
-    grad_reduce_in_bf16: bool = flag(False, "with --bf16, keep and sum gradients in bf16, not in fp32")
+    grad_reduce_in_bf16: bool = flag(False, "with --bf16, keep and sum gradients in bf16, not in fp32", resume="listed")
     overlap_param_gather: bool = flag(False, "gather each layer's new weights while the layer before it runs")
     check_weight_hash_across_dp_replicas_interval: int | None = flag(
         None, "steps between comparisons of all copies of each weight (only before saves)", at_least=1
@@ -118,38 +120,59 @@ class ComputeConfig:
     tf32: bool | None = flag(  # None where a script has a --tf32 of its own, which then decides
         False, "on a GPU, round the inputs of fp32 matmuls to TF32, the routers' too", replaceable=True
     )
-    no_compile: bool = flag(False, "run norms, activations, dropout, rotary and loss without torch.compile")
-    use_flash_attn: bool = flag(False, "expect the flash-attn package, and say so if it cannot be used")
+    no_compile: bool = flag(
+        False, "run norms, activations, dropout, rotary and loss without torch.compile", resume="free"
+    )
+    use_flash_attn: bool = flag(False, "expect the flash-attn package, and say so if it cannot be used", resume="free")
     attention_backend: str = flag(
         "auto",
         "auto prefers flash-attn; flash also rules out cuDNN; fused is torch's SDPA; unfused and local are matmuls",
         choices=("auto", "flash", "fused", "unfused", "local"),
+        resume="free",
     )
     no_gradient_accumulation_fusion: bool = flag(
-        False, "compute a weight's gradient and then add it, with no kernel that does both", replaceable=True
+        False,
+        "compute a weight's gradient and then add it, with no kernel that does both",
+        replaceable=True,
+        resume="free",
     )
-    no_persist_layer_norm: bool = flag(False, "do not use apex's norms", replaceable=True)
-    no_moe_grouped_gemm: bool = flag(False, "run a matmul for each expert, and no grouped one", replaceable=True)
-    no_fused_adam: bool = flag(False, "run Adam as plain operations, not as apex's or torch's kernel", replaceable=True)
-    deterministic_mode: bool = flag(False, "on a GPU: repeatable bits, and attention dropout that is layout-free")
+    no_persist_layer_norm: bool = flag(False, "do not use apex's norms", replaceable=True, resume="free")
+    no_moe_grouped_gemm: bool = flag(
+        False, "run a matmul for each expert, and no grouped one", replaceable=True, resume="free"
+    )
+    no_fused_adam: bool = flag(
+        False, "run Adam as plain operations, not as apex's or torch's kernel", replaceable=True, resume="free"
+    )
+    deterministic_mode: bool = flag(
+        False, "on a GPU: repeatable bits, and attention dropout that is layout-free", resume="free"
+    )
     recompute_granularity: str | None = flag(
-        None, "rerun whole blocks in backward, or only --recompute-modules", choices=("full", "selective")
+        None,
+        "rerun whole blocks in backward, or only --recompute-modules",
+        choices=("full", "selective"),
+        resume="free",
     )
-    recompute_activations: bool = flag(False, "same as --recompute-granularity selective")
+    recompute_activations: bool = flag(False, "same as --recompute-granularity selective", resume="free")
     recompute_modules: tuple[str, ...] = flag(
-        ("core_attn",), "what selective recomputation reruns", choices=("core_attn", "mlp", "moe")
+        ("core_attn",), "what selective recomputation reruns", choices=("core_attn", "mlp", "moe"), resume="free"
     )
     recompute_method: str = flag(
         "uniform",
         "with full recomputation: all blocks in runs of N, or the first N blocks of each stage",
         choices=("uniform", "block"),
+        resume="free",
     )
-    recompute_num_layers: int = flag(1, "the N of --recompute-method", at_least=1)
+    recompute_num_layers: int = flag(1, "the N of --recompute-method", at_least=1, resume="free")
 
     @property
     def precision(self) -> str:
         """The name of the torch dtype of weights and activations."""
         return "float64" if self.fp64 else "bfloat16" if self.bf16 else "float16" if self.fp16 else "float32"
+
+    @property
+    def asks_for_flash_attn(self) -> bool:
+        """As in Megatron Core, a backend that is named wins over --use-flash-attn."""
+        return self.attention_backend == "flash" or (self.use_flash_attn and self.attention_backend == "auto")
 
     @property
     def recomputed_modules(self) -> tuple[str, ...]:
@@ -161,5 +184,3 @@ class ComputeConfig:
             yield "give at most one of --bf16, --fp16 and --fp64"
         if self.recompute_activations and self.recompute_granularity == "full":
             yield "--recompute-activations means selective recomputation; drop it or --recompute-granularity full"
-        if self.use_flash_attn and self.attention_backend not in ("auto", "flash"):
-            yield f"--use-flash-attn and --attention-backend {self.attention_backend} exclude each other"

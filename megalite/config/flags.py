@@ -45,6 +45,10 @@ def flag(
     return dataclasses.field(default=default, metadata=metadata | {"resume": resume})
 
 
+def on_resume(topic: type, field: dataclasses.Field) -> OnResume:
+    return field.metadata["resume"] or getattr(topic, "RESUME", "listed")
+
+
 def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
 
@@ -185,6 +189,10 @@ def shown_default(field: dataclasses.Field) -> str | None:
 
 def checked(field: dataclasses.Field, value: Any) -> Any:
     """Return the value if the field allows it, or else raise `ValueError`."""
+    if isinstance(value, list | tuple):
+        for element in value:
+            checked(field, element)
+        return value
     name, choices = flag_name(field.name), field.metadata["choices"]
     if isinstance(value, str) and choices and value not in choices:
         raise ValueError(describe_bad_choice(name, value, choices))

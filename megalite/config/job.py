@@ -92,6 +92,10 @@ class Config:
     def train_iters(self) -> int:
         return self.run.train_iters or self.batch_sizes.steps_within(self.train_samples)
 
+    def last_iteration(self, iteration: int, consumed_samples: int) -> int:
+        """Counted from a run's present position, since the global batch may have changed on resume."""
+        return self.run.train_iters or iteration + self.batch_sizes.steps_within(self.train_samples, consumed_samples)
+
     @property
     def split_sizes(self) -> tuple[int, int, int]:
         """The training, validation and test samples that Megatron asks its datasets for."""
@@ -107,7 +111,15 @@ class Config:
         return {name: value for topic in TOPICS for name, value in dataclasses.asdict(getattr(self, topic)).items()}
 
     def json_flags(self) -> dict[str, Any]:
-        return json.loads(json.dumps(self.flags(), default=str))
+        return _as_json(self.flags())
+
+    def stored_flags(self) -> dict[str, Any]:
+        """megalite's flags, as a checkpoint holds them."""
+        derived = {"world_size": self.world_size, "global_batch_size": self.global_batch_size}
+        return _as_json(self._own_flags() | derived)
+
+    def stored_script_flags(self) -> dict[str, Any]:
+        return _as_json(dict(self.extra))
 
     def with_flags(self, **values: Any) -> "Config":
         """A copy with other values, which are not checked."""
@@ -116,6 +128,10 @@ class Config:
         flags = self._own_flags() | {"world_size": self.world_size} | values
         topics = {name: build(topic, flags) for name, topic in TOPICS.items()}
         return dataclasses.replace(self, **topics, world_size=flags["world_size"], flags_without_effect=())
+
+
+def _as_json(flags: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(flags, default=str))
 
 
 TOPICS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is_dataclass(f.type)}

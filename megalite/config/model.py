@@ -13,16 +13,26 @@ class ModelConfig(DenseConfig):
     """Model."""
 
     num_experts: int | None = flag(None, "experts in place of a layer's MLP", at_least=0)
-    moe_router_topk: int = flag(2, "experts for each token", at_least=1)
-    moe_ffn_hidden_size: int | None = flag(None, "width of an expert (that of the MLP)", at_least=1)
-    moe_layer_freq: str = flag("1", "N gives experts to every Nth layer from the first; or a list, 1 for experts")
+    moe_router_topk: int = flag(2, "experts for each token", at_least=1, resume="checked")
+    moe_ffn_hidden_size: int | None = flag(None, "width of an expert (that of the MLP)", at_least=1, resume="checked")
+    moe_layer_freq: str = flag(
+        "1", "N gives experts to every Nth layer from the first; or a list, 1 for experts", resume="checked"
+    )
     moe_shared_expert_intermediate_size: int | None = flag(None, "width of an MLP that every token passes", at_least=1)
     moe_shared_expert_gate: bool = flag(False, "weigh that MLP by a learned sigmoid")
-    moe_router_score_function: str = flag("softmax", "from logits to scores", choices=("softmax", "sigmoid"))
-    moe_router_pre_softmax: bool = flag(False, "take the softmax over all experts, not over the chosen ones")
-    moe_router_topk_scaling_factor: float | None = flag(None, "multiplies the chosen experts' weights", above=0)
-    moe_router_num_groups: int | None = flag(None, "groups into which the experts fall", at_least=1)
-    moe_router_group_topk: int | None = flag(None, "groups from which a token's experts may come", at_least=1)
+    moe_router_score_function: str = flag(
+        "softmax", "from logits to scores", choices=("softmax", "sigmoid"), resume="checked"
+    )
+    moe_router_pre_softmax: bool = flag(
+        False, "take the softmax over all experts, not over the chosen ones", resume="checked"
+    )
+    moe_router_topk_scaling_factor: float | None = flag(
+        None, "multiplies the chosen experts' weights", above=0, resume="checked"
+    )
+    moe_router_num_groups: int | None = flag(None, "groups into which the experts fall", at_least=1, resume="checked")
+    moe_router_group_topk: int | None = flag(
+        None, "groups from which a token's experts may come", at_least=1, resume="checked"
+    )
     moe_router_load_balancing_type: tuple[str, ...] = flag(
         ("aux_loss",),
         "balance each microbatch (aux_loss), each sequence (seq_aux_loss), both or neither",

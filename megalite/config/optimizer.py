@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
-from megalite.config.flags import REQUIRED, flag
+from megalite.config.flags import REQUIRED, OnResume, flag
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,24 +12,30 @@ class OptimizerConfig:
     """Optimizer."""
 
     optimizer: str = flag("adam", "adam is AdamW", choices=("adam", "sgd"))
-    weight_decay: float = flag(0.01, "decay of matrices; biases and norms have none", at_least=0)
+    weight_decay: float = flag(0.01, "decay of matrices; biases and norms have none", at_least=0, resume="checked")
     weight_decay_incr_style: str = flag(
-        "constant", "how the decay moves over the run", choices=("constant", "linear", "cosine")
+        "constant", "how the decay moves over the run", choices=("constant", "linear", "cosine"), resume="checked"
     )
-    start_weight_decay: float | None = flag(None, "where it starts, unless it is constant", at_least=0)
-    end_weight_decay: float | None = flag(None, "where it ends", at_least=0)
+    start_weight_decay: float | None = flag(
+        None, "where it starts, unless it is constant", at_least=0, resume="checked"
+    )
+    end_weight_decay: float | None = flag(None, "where it ends", at_least=0, resume="checked")
     adam_beta1: float = flag(0.9, "decay of Adam's first moment", at_least=0, below=1)
     adam_beta2: float = flag(0.999, "decay of Adam's second moment", at_least=0, below=1)
     adam_eps: float = flag(1e-8, "added to Adam's denominator", above=0)
     sgd_momentum: float = flag(0.9, "momentum of SGD", at_least=0, below=1)
     clip_grad: float = flag(1.0, "largest global gradient norm; 0 turns clipping off", at_least=0)
     loss_scale: float | None = flag(None, "a fixed loss scale, in place of the dynamic one of --fp16", above=0)
-    initial_loss_scale: float = flag(2.0**32, "first dynamic loss scale", above=0)
+    initial_loss_scale: float = flag(2.0**32, "first dynamic loss scale", above=0, resume="free")
     min_loss_scale: float = flag(1.0, "smallest dynamic loss scale", above=0)
     loss_scale_window: float = flag(1000.0, "good steps after which the loss scale doubles", at_least=1)
     hysteresis: int = flag(2, "overflows after which the loss scale halves", at_least=1)
-    no_check_for_nan_in_loss_and_grad: bool = flag(False, "skip a step that is not finite, in place of stopping")
-    max_consecutive_skipped_steps: int = flag(100, "stop when more steps than this are skipped in a row", at_least=0)
+    no_check_for_nan_in_loss_and_grad: bool = flag(
+        False, "skip a step that is not finite, in place of stopping", resume="free"
+    )
+    max_consecutive_skipped_steps: int = flag(
+        100, "stop when more steps than this are skipped in a row", at_least=0, resume="free"
+    )
 
     def problems(self) -> Iterator[str]:
         ends = (self.start_weight_decay, self.end_weight_decay)
@@ -43,6 +50,8 @@ class OptimizerConfig:
 @dataclass(frozen=True, kw_only=True)
 class ScheduleConfig:
     """Learning rate."""
+
+    RESUME: ClassVar[OnResume] = "checked"  # as a schedule in samples
 
     lr: float = flag(REQUIRED, "peak learning rate", at_least=0)
     min_lr: float = flag(0.0, "learning rate after the decay", at_least=0)
@@ -60,8 +69,8 @@ class ScheduleConfig:
     lr_wsd_decay_style: str = flag(
         "exponential", "shape of WSD's cooldown", choices=("exponential", "linear", "cosine", "minus_sqrt")
     )
-    lr_wsd_decay_iters: int | None = flag(None, "length of WSD's cooldown", at_least=1)
-    lr_wsd_decay_samples: int | None = flag(None, "the same in samples", at_least=1)
+    lr_wsd_decay_iters: int | None = flag(None, "length of WSD's cooldown; 0 keeps the peak rate", at_least=0)
+    lr_wsd_decay_samples: int | None = flag(None, "the same in samples", at_least=0)
 
     def problems(self) -> Iterator[str]:
         if self.min_lr > self.lr:
@@ -75,5 +84,6 @@ class ScheduleConfig:
             yield "give at most one of --lr-warmup-iters, --lr-warmup-samples and --lr-warmup-fraction"
         if self.lr_decay_iters and self.lr_decay_samples:
             yield "give at most one of --lr-decay-iters and --lr-decay-samples"
-        if self.lr_decay_style == "WSD" and bool(self.lr_wsd_decay_iters) == bool(self.lr_wsd_decay_samples):
+        cooldowns = (self.lr_wsd_decay_iters, self.lr_wsd_decay_samples)
+        if self.lr_decay_style == "WSD" and (cooldowns == (None, None) or all(cooldowns)):
             yield "--lr-decay-style WSD needs one of --lr-wsd-decay-iters and --lr-wsd-decay-samples"

@@ -61,7 +61,8 @@ def parse_job(
     refuse([*problems, *job.certain_problems(values, unknown)])
 
     config = job.config(values)
-    idle = idle_flags(config, {name: value for name, value in reading.given.items() if name not in stored})
+    needs = idle_flags(config, reading.given.keys() - stored.keys())
+    idle = [f"{flag_name(name)} (needs {need})" for name, need in needs.items()]
     extra = tuple((name, reading.scripts_own.get(name, values.get(name))) for name in parser.extra_names)
     config = dataclasses.replace(config, given=tuple(reading.given))
     return dataclasses.replace(config, extra=extra, flags_without_effect=(*line.without_effect, *idle))

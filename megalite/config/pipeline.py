@@ -4,8 +4,9 @@ import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
-from megalite.config.flags import flag
+from megalite.config.flags import OnResume, flag
 
 _LONGEST_LAYOUT = 100_000
 
@@ -31,6 +32,8 @@ class Pipeline:
 @dataclass(frozen=True, kw_only=True)
 class PipelineConfig:
     """Pipeline schedule and stages."""
+
+    RESUME: ClassVar[OnResume] = "free"
 
     pipeline_schedule: str | None = flag(
         None,

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
-from megalite.config.flags import flag
+from megalite.config.flags import OnResume, flag
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProfilingConfig:
     """Timers, profiles and garbage collection."""
+
+    RESUME: ClassVar[OnResume] = "free"
 
     timing_log_level: int = flag(0, "1 logs where the time goes; 2 splits communication by kind", at_least=0, at_most=2)
     profile: bool = flag(False, "write a torch profiler trace to torch_profile in --tensorboard-dir, --save or here")

@@ -1,10 +1,8 @@
 """The rules between flags of different topics."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator
 
-from megalite.config.flags import flag_name
 from megalite.config.job import Config
 
 
@@ -92,8 +90,8 @@ def _batch_problems(config: Config) -> Iterator[str]:
         yield f"--train-samples {config.run.train_samples} is less than one global batch of {sizes[0]}"
 
 
-def idle_flags(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
-    """Flags that were given and do nothing without another one."""
+def idle_flags(config: Config, given: Collection[str]) -> dict[str, str]:
+    """Those of the fields in `given` that do nothing without another flag, each with what it needs."""
     model, compute, parallel = config.model, config.compute, config.parallel
     balances = model.router_losses.keys() - {"z_loss"}
     expert_fields = " ".join(name for name in vars(model) if name.startswith("moe_"))
@@ -106,6 +104,7 @@ def idle_flags(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
             balances or model.moe_router_load_balancing_type == ("none",),
             "--moe-aux-loss-coeff",
         ),
+        ("use_flash_attn", compute.asks_for_flash_attn, "--attention-backend auto or flash"),
         ("tf32", not compute.fp64, "a precision other than --fp64"),
         ("moe_router_num_groups", model.moe_router_group_topk, "--moe-router-group-topk"),
         ("moe_router_bias_update_rate", model.moe_router_enable_expert_bias, "--moe-router-enable-expert-bias"),
@@ -174,4 +173,4 @@ def idle_flags(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
     idle: dict[str, str] = {}
     for fields, met, need in needs:
         idle |= {field: need for field in fields.split() if field in given and not met and field not in idle}
-    yield from (f"{flag_name(field)} (needs {need})" for field, need in idle.items())
+    return idle

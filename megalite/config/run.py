@@ -3,34 +3,46 @@
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
-from megalite.config.flags import REQUIRED, flag
+from megalite.config.flags import REQUIRED, OnResume, flag
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
     """Batches and run length."""
 
-    micro_batch_size: int = flag(REQUIRED, "samples in one forward pass of one rank", at_least=1)
-    global_batch_size: int | None = flag(None, "samples in a step (micro-batch x data ranks)", at_least=1)
+    micro_batch_size: int = flag(REQUIRED, "samples in one forward pass of one rank", at_least=1, resume="checked")
+    global_batch_size: int | None = flag(
+        None, "samples in a step (micro-batch x data ranks)", at_least=1, resume="checked"
+    )
     rampup_batch_size: tuple[int, ...] = flag((), "START INCREMENT SAMPLES: grow the batch over that many samples")
     step_batch_size_schedule: str | None = flag(None, "batch sizes from token counts on, as in '0:16 2.4B:320'")
-    train_iters: int | None = flag(None, "steps to train for", at_least=1)
-    train_samples: int | None = flag(None, "samples to train on, in place of --train-iters", at_least=1)
-    eval_interval: int | None = flag(None, "steps between validations (only at the end)", at_least=0)
-    eval_iters: int = flag(100, "global batches in a validation or the test; 0 or less turns both off")
-    eval_per_corpus: bool = flag(False, "also report the validation loss of each corpus of a blend")
-    skip_train: bool = flag(False, "only evaluate, on the validation and the test data")
-    dry_run: bool = flag(False, "check the flags and files, and describe the job, for --world-size ranks")
-    gpu_type: str = flag(
-        "a100-80gb", "the GPU that --dry-run and `megalite plan` assume", choices=("a100-40gb", "a100-80gb", "h100")
+    train_iters: int | None = flag(None, "steps to train for", at_least=1, resume="checked")
+    train_samples: int | None = flag(
+        None, "samples to train on, in place of --train-iters", at_least=1, resume="checked"
     )
-    exit_interval: int | None = flag(None, "save and exit at a step that this divides", at_least=0)
-    exit_duration_in_mins: float | None = flag(None, "save and exit after this many minutes", at_least=0)
-    exit_signal_handler: bool = flag(False, "save and exit when any rank gets --exit-signal")
-    exit_signal: str = flag("SIGTERM", "that signal's name or number")
-    trigger_path: str | None = flag(None, "folder in which a file named save or exit asks for that (the --save folder)")
-    status_file: str | None = flag(None, "write running, finished or stopped: REASON to this file")
+    eval_interval: int | None = flag(None, "steps between validations (only at the end)", at_least=0, resume="free")
+    eval_iters: int = flag(100, "global batches in a validation or the test; 0 or less turns both off", resume="free")
+    eval_per_corpus: bool = flag(False, "also report the validation loss of each corpus of a blend", resume="free")
+    skip_train: bool = flag(False, "only evaluate, on the validation and the test data", resume="free")
+    dry_run: bool = flag(
+        False, "check the flags and files, and describe the job, for --world-size ranks", resume="free"
+    )
+    gpu_type: str = flag(
+        "a100-80gb",
+        "the GPU that --dry-run and `megalite plan` assume",
+        choices=("a100-40gb", "a100-80gb", "h100"),
+        resume="free",
+    )
+    exit_interval: int | None = flag(None, "save and exit at a step that this divides", at_least=0, resume="free")
+    exit_duration_in_mins: float | None = flag(None, "save and exit after this many minutes", at_least=0, resume="free")
+    exit_signal_handler: bool = flag(False, "save and exit when any rank gets --exit-signal", resume="free")
+    exit_signal: str = flag("SIGTERM", "that signal's name or number", resume="free")
+    trigger_path: str | None = flag(
+        None, "folder in which a file named save or exit asks for that (the --save folder)", resume="free"
+    )
+    status_file: str | None = flag(None, "write running, finished or stopped: REASON to this file", resume="free")
     iterations_to_skip: tuple[int, ...] = flag(
         (), "steps whose data is passed over, numbered as in the log", at_least=1
     )
@@ -54,6 +66,8 @@ class RunConfig:
 @dataclass(frozen=True, kw_only=True)
 class LoggingConfig:
     """Logging."""
+
+    RESUME: ClassVar[OnResume] = "free"
 
     log_interval: int = flag(100, "steps between log lines", at_least=1)
     log_throughput: bool = flag(False, "log TFLOP/s per GPU")
@@ -79,6 +93,8 @@ class LoggingConfig:
 @dataclass(frozen=True, kw_only=True)
 class VerifyConfig:
     """Verification."""
+
+    RESUME: ClassVar[OnResume] = "free"
 
     verify_layout: bool = flag(False, "do not train: compare this layout with one process, as `megalite verify` does")
     world_size: int | None = flag(None, "ranks of the job; under torchrun, those that were started", at_least=1)

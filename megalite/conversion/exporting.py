@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megalite.checkpoint.base import Checkpoint
+from megalite.checkpoint.compatibility import check_stock_gpt
 from megalite.checkpoint.folder import find_checkpoint
 from megalite.checkpoint.load import open_checkpoint
 from megalite.checkpoint.whole import plan_shards, write_safetensors
@@ -32,6 +33,7 @@ def export_model(
     family_name: str | None,
     dtype_name: str | None,
     shard_bytes: int,
+    allow_model_mismatch: bool,
     choose_tokenizer: Callable[[Checkpoint], TokenizerConfig] | None,
     report: Callable[[str], None],
 ) -> None:
@@ -42,6 +44,7 @@ def export_model(
     source = open_checkpoint(path)
     run, trained = source.run, build(ModelConfig, source.run.flags)
     refuse(list(shape_problems(source.shapes, model_shapes(trained, run.vocab_size), "the checkpoint's GPT")))
+    check_stock_gpt(source, report, allow_mismatch=allow_model_mismatch)
     families = fitting_families(trained, family_name)
     tokenizer = ExportedTokenizer()
     if choose_tokenizer:

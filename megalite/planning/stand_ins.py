@@ -59,7 +59,7 @@ class MeteredKernels(Kernels):
         self.fused_attention_dropout = self.fused_attention and not config.compute.deterministic_mode
         self.matmuls = Matmuls(addmm_wgrad=not config.compute.no_gradient_accumulation_fusion)
         masks = config.data.reset_attention_mask or config.data.dataloader_inter_document_masking
-        asked = config.compute.use_flash_attn or config.compute.attention_backend == "flash"
+        asked = config.compute.asks_for_flash_attn
         if asked or not (masks or config.model.window_size):  # with no mask, SDPA's kernel is like flash-attn's
             self.flash_attn = cast(Any, SimpleNamespace(flash_attn_func=self._flash, flash_attn_varlen_func=self._rows))
 

@@ -1,15 +1,19 @@
 """A trainer's state, from a checkpoint."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from megalite.checkpoint import folder
+from megalite.checkpoint.compatibility import check_modifications
 from megalite.checkpoint.load import load_checkpoint
+from megalite.checkpoint.manifest import Progress
 from megalite.config.flags import flag_name
 from megalite.core.optimizer.update import MOMENTS
 from megalite.errors import Report, UserError
 from megalite.training.origin import Beginning
 from megalite.training.schedule import Scheduler
+from megalite.training.schedule_check import RemainingSchedule, check_schedule
 from megalite.training.step import Trainer
 
 _ABOUT_SAVES = ("save_interval", "async_save", "keep_last_checkpoints", "save_retain_interval", "no_save_optim")
@@ -46,6 +50,24 @@ def check_optimizer(job: Beginning, report: Report) -> None:
             raise UserError(f"the checkpoint has no state for --optimizer {name}; add --no-load-optim or --finetune")
     elif job.resumed and not job.config.run.skip_train:
         report("--no-load-optim: the moments, the loss scale and the learning-rate schedule start afresh")
+    if not job.config.run.skip_train:
+        _check_schedule(job, report)
+
+
+def _check_schedule(job: Beginning, report: Report) -> None:
+    scheduler, progress = scheduler_of(job), job.resumed.progress if job.resumed else Progress()
+    if not (job.resumed and resumes_optimizer(job)):
+        progress = dataclasses.replace(progress, scheduled_samples=0)
+    elif changes := Scheduler.of(job.config).changes_from(job.resumed.schedule):
+        winner = "flags'" if job.config.checkpoint.override_opt_param_scheduler else "checkpoint's"
+        report(f"warning: the flags' schedule differs from the checkpoint's ({', '.join(changes)}); the {winner} holds")
+    check_schedule(RemainingSchedule(job.config, scheduler, progress), report)
+
+
+def check_model(job: Beginning, modifications: Sequence[str], report: Report) -> None:
+    if job.origin:
+        allowed, finetunes = job.config.checkpoint.allow_model_mismatch, not job.resumed
+        check_modifications(job.origin.checkpoint, modifications, report, allow_mismatch=allowed, finetunes=finetunes)
 
 
 def scheduler_of(job: Beginning) -> Scheduler:
@@ -70,6 +92,7 @@ def restore(trainer: Trainer, job: Beginning, report: Report) -> None:
             report("warning: --finetune has no weights to start from; --pretrained-checkpoint names another folder")
         trainer.initialize_weights()
         return
+    check_model(job, trainer.modifications, report)
     source, states, progress = job.origin.checkpoint, ["weight"], trainer.progress
     stored = source.run.progress
     if job.resumed:

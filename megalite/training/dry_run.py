@@ -8,8 +8,9 @@ import torch
 from megalite.config.job import Config
 from megalite.core.mpu import MPU
 from megalite.core.sharding import declarations
-from megalite.core.units import Unit, unit_names
-from megalite.training.checkpointing import check_optimizer, check_save_folder, scheduler_of
+from megalite.core.units import Model, Objective, Unit, unit_names
+from megalite.model.modifications import modifications
+from megalite.training.checkpointing import check_model, check_optimizer, check_save_folder
 from megalite.training.data import describe_data
 from megalite.training.launch import layout_of
 from megalite.training.metrics import say
@@ -28,10 +29,11 @@ def dry_run(config: Config, recipe: Recipe, describe_memory: DescribeMemory) -> 
         return
     job = introduce(config, find_origin(config.checkpoint, warn=say), recipe, say)
     config, run = job.config, job.config.run
-    scheduler_of(job)
     check_optimizer(job, say)
     check_save_folder(job, say, dry=True)
-    units = _units(job, recipe)
+    model, objective = _build_model(job, recipe)
+    units, changes = [*model.units, objective], modifications(model, objective)
+    check_model(job, changes, say)
     stages = make_stages(config, units)
 
     say(f"layout: {layout_of(config)} on {config.world_size:,} ranks, ZeRO stage {config.parallel.sharding_stage}")
@@ -55,18 +57,16 @@ def dry_run(config: Config, recipe: Recipe, describe_memory: DescribeMemory) -> 
         describe_data(config, job.tokenizer, job.vocab_size, job.resumed, say)
     for note in config.data.notes_for_own_dataset() if recipe.dataset else ():
         say(note)
-    is_gpt = (recipe.model, recipe.objective) == (Recipe().model, Recipe().objective)
-    for line in describe_memory(config, job.vocab_size, None if is_gpt else units):
+    for line in describe_memory(config, job.vocab_size, units if changes else None):
         say(line)
     say("the dry run passed")
 
 
-def _units(job: Beginning, recipe: Recipe) -> list[Unit]:
+def _build_model(job: Beginning, recipe: Recipe) -> tuple[Model, Objective]:
     """The parallel layers are built without storage."""
     config = job.config.with_flags(no_compile=True)
     setup = Setup(config, MPU(layout_of(config), 0, torch.device("cpu"), detached=True), job.tokenizer, job.vocab_size)
-    model, objective = build_model(setup, recipe, config.run.seed)
-    return [*model.units, objective]
+    return build_model(setup, recipe, config.run.seed)
 
 
 def _parameter_count(units: list[Unit]) -> int:

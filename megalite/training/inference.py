@@ -1,9 +1,12 @@
 """A checkpoint's model, whole, in one process."""
 
+import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from megalite.checkpoint.compatibility import check_stock_gpt
 from megalite.checkpoint.folder import find_checkpoint
 from megalite.checkpoint.load import load_checkpoint, open_checkpoint
 from megalite.config.execution import ComputeConfig, ParallelConfig
@@ -29,6 +32,8 @@ def load_for_inference(folder: str, given: Mapping[str, Any]) -> tuple[LanguageM
     if path is None:
         raise UserError(f"--load {folder} holds no checkpoint")
     source = open_checkpoint(path)
+    allowed = given.get("allow_model_mismatch", False)
+    check_stock_gpt(source, partial(print, file=sys.stderr), allow_mismatch=allowed)  # stdout is for the text
     run = source.run
     tokenizer = build_tokenizer(build(TokenizerConfig, {**stored_tokenizer_flags(source, given), **given}))
     if tokenizer.identity != (run.tokenizer or tokenizer.identity) or tokenizer.vocab_size > run.vocab_size:

@@ -10,7 +10,8 @@ from megalite.data.batches import BatchLoader
 from megalite.errors import under_launcher
 from megalite.training.metrics import Metrics
 from megalite.training.profiling import Collector, Profiler, Timers
-from megalite.training.recipe import Recipe, gpt
+from megalite.training.recipe import Recipe
+from megalite.training.schedule_check import RemainingSchedule, check_final_rate
 from megalite.training.session import Session, start
 from megalite.training.stopping import Request, Requests
 from megalite.training.throughput import flops_per_token, peak_flops
@@ -22,9 +23,8 @@ def train(config: Config, mpu: MPU, recipe: Recipe, requests: Requests | None = 
     requests.write_status("running")  # first, or a failed start-up would leave an earlier job's status standing
     session = start(config, mpu, recipe)
     config = session.job.config  # as its checkpoint completes it
-    flops = flops_per_token(config.model, session.job.vocab_size, config.data.seq_length)
-    peak = peak_flops(mpu.device, session.kernels.dtype) if recipe.model is gpt else None  # FLOPs are a GPT's
-    metrics = Metrics(session.trainer, _last_iteration(session), flops, peak)
+    peak = peak_flops(mpu.device, session.kernels.dtype)
+    metrics = Metrics(session.trainer, _last_iteration(session), _flops_per_token(session), peak)
     try:
         with (
             requests.catching_ctrl_c(),
@@ -45,6 +45,16 @@ def train(config: Config, mpu: MPU, recipe: Recipe, requests: Requests | None = 
         raise KeyboardInterrupt  # a shell script that runs this should end too
 
 
+def _flops_per_token(session: Session) -> int | None:
+    """None for a script's own model or objective."""
+    config = session.job.config
+    if not session.trainer.modifications:
+        return flops_per_token(config.model, session.job.vocab_size, config.data.seq_length)
+    if config.logging.log_throughput:
+        session.report("--log-throughput has no effect: only the stock GPT's FLOPs are known")
+    return None
+
+
 def _run_steps(
     session: Session, metrics: Metrics, requests: Requests, profiler: Profiler, collector: Collector
 ) -> str | None:
@@ -63,6 +73,8 @@ def _run_steps(
         profiler.before_step(progress.iteration + 1)
         agreed = _step(session, metrics, requests, timers)
         session.poll_save()
+        if progress.iteration == last_iteration:
+            check_final_rate(RemainingSchedule(config, trainer.scheduler, progress), session.report)
         stop = next((request for request in Request if request in agreed - {Request.SAVE}), None)
 
         if due(config.parallel.check_weight_hash_across_dp_replicas_interval):
@@ -126,7 +138,5 @@ def _evaluate(session: Session, loader: BatchLoader, consumed: int) -> dict[str,
 
 
 def _last_iteration(session: Session) -> int:
-    """Counted from the present position, since the global batch may have changed on resume."""
-    config, progress = session.trainer.config, session.trainer.progress
-    remaining = config.batch_sizes.steps_within(config.train_samples, progress.consumed_train_samples)
-    return config.run.train_iters or progress.iteration + remaining
+    progress = session.trainer.progress
+    return session.trainer.config.last_iteration(progress.iteration, progress.consumed_train_samples)

@@ -22,7 +22,9 @@ def say(line: str) -> None:
 class Metrics:
     """All ranks call it alike, because some figures need a collective."""
 
-    def __init__(self, trainer: Trainer, last_iteration: int, flops_per_token: int, peak_flops: float | None) -> None:
+    def __init__(
+        self, trainer: Trainer, last_iteration: int, flops_per_token: int | None, peak_flops: float | None
+    ) -> None:
         self._trainer, self._config, self._flags = trainer, trainer.config, trainer.config.logging
         self._first_iteration, self._last_iteration = trainer.progress.iteration + 1, last_iteration
         self._flops_per_token, self._peak_flops = flops_per_token, peak_flops
@@ -107,8 +109,10 @@ class Metrics:
 
     def _speed(self, samples_per_second: float) -> dict[str, float]:
         tokens = samples_per_second * self._config.data.seq_length
-        flops = tokens * self._flops_per_token / self._config.world_size
         speed = {"tokens-per-second": tokens}
+        if self._flops_per_token is None:
+            return speed
+        flops = tokens * self._flops_per_token / self._config.world_size
         if self._flags.log_throughput:
             speed["throughput"] = flops / 1e12
         if self._peak_flops:

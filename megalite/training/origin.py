@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megalite.checkpoint.base import Checkpoint
+from megalite.checkpoint.compatibility import check_supported
 from megalite.checkpoint.manifest import RunRecord
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.config.flags import build, refuse
@@ -16,6 +17,7 @@ from megalite.config.rules import layout_problems
 from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.tokenizer import Tokenizer, build_tokenizer
 from megalite.errors import Report, UserError
+from megalite.training.changed_flags import changed_flags
 from megalite.training.search import Origin, find_origin
 
 _LAYOUT_FLAGS = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
@@ -39,6 +41,8 @@ def begin(config: Config, origin: Origin | None, report: Report, *, own_data: bo
     """A checkpoint's vocabulary and end-of-document id stand, unless flags name others."""
     if origin and origin.damaged and config.checkpoint.use_checkpoint_args:
         config = _inherit_again(config, origin.checkpoint)
+    if origin:
+        check_supported(origin.checkpoint, report, allow_mismatch=config.checkpoint.allow_model_mismatch)
     run = origin.checkpoint.run if origin else None
     flags = config.tokenizer
     if run and flags.tokenizer_type == "NullTokenizer" and flags.null_tokenizer_eod_id is None:
@@ -108,6 +112,8 @@ def _check_fits(job: Beginning, run: RunRecord, report: Report) -> None:
     for name, value in stored_model.settings().items():
         if value != (now := model.settings()[name]):
             report(f"warning: {name} is {value} in the checkpoint, but {now} here, so the model computes otherwise")
+    for change in changed_flags(job.config, run) if job.resumed else ():
+        report(f"warning: {change}")
     if job.tokenizer and run.tokenizer and run.tokenizer != job.tokenizer.identity:
         if job.resumed:
             raise UserError(

@@ -51,19 +51,21 @@ class Setup:
 def gpt(setup: Setup) -> Model:
     """The GPT that the flags describe, up to its final norm."""
     from megalite.model.gpt import GPT
+    from megalite.model.modifications import mark_as_stock
 
-    return GPT(setup.parts, setup.flags.seed)
+    return mark_as_stock(GPT(setup.parts, setup.flags.seed))
 
 
 def next_token_loss(setup: Setup, model: Model) -> Objective:
     """The output head and its cross-entropy, tied to the embedding of `gpt` unless the flags untie it."""
     from megalite.model.gpt import Embedding, NextTokenLoss
+    from megalite.model.modifications import mark_as_stock
 
     if setup.flags.untie_embeddings_and_output_weights:
-        return NextTokenLoss(setup.parts, tied_to=None)
+        return mark_as_stock(NextTokenLoss(setup.parts, tied_to=None))
     if not isinstance(first := model.units[0], Embedding):
         raise UserError("this model does not start with GPT's embedding; add --untie-embeddings-and-output-weights")
-    return NextTokenLoss(setup.parts, tied_to=first)
+    return mark_as_stock(NextTokenLoss(setup.parts, tied_to=first))
 
 
 if TYPE_CHECKING:

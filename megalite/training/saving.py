@@ -92,7 +92,9 @@ class Saver:
     def _record(self) -> RunRecord:
         job, config = self._job, self._job.config
         return RunRecord(
-            flags=config.json_flags() | {"global_batch_size": config.global_batch_size},
+            flags=config.stored_flags(),
+            script_flags=config.stored_script_flags(),
+            modifications=self._trainer.modifications,
             vocab_size=job.vocab_size,
             tokenizer=job.tokenizer.identity if job.tokenizer else "",
             schedule=dataclasses.asdict(self._trainer.scheduler),

@@ -67,6 +67,14 @@ class Scheduler:
             weight_decay_incr_style=optimizer.weight_decay_incr_style,
         )
 
+    @property
+    def decay_span(self) -> tuple[float, int]:
+        """The samples at which the rate starts and stops falling."""
+        end = self.lr_decay_samples
+        if self.lr_decay_style == "WSD":
+            return end - self.lr_wsd_decay_samples, end
+        return end if self.lr_decay_style == "constant" else self.lr_warmup_samples, end
+
     def at(self, samples: int) -> Rates:
         decoupled = self
         if self.decoupled_lr is not None:
@@ -98,7 +106,7 @@ class Scheduler:
             return self.min_lr
         if style == "inverse-square-root":
             return max(self.min_lr, self.lr * max(warmup, 1) ** 0.5 / max(samples, 1) ** 0.5)
-        start = warmup
-        if style == "WSD":
-            start, style = end - self.lr_wsd_decay_samples, self.lr_wsd_decay_style
-        return self.min_lr + _SHAPES[style](max(samples - start, 0) / (end - start)) * (self.lr - self.min_lr)
+        start, _ = self.decay_span
+        done = (samples - start) / (end - start) if samples > start else 0
+        shape = _SHAPES[self.lr_wsd_decay_style if style == "WSD" else style]
+        return self.min_lr + shape(done) * (self.lr - self.min_lr)

@@ -25,6 +25,7 @@ from megalite.core.random import initialize
 from megalite.core.tensor_parallel.cuts import StreamCut
 from megalite.core.units import Context, Microbatch, Model, Objective, Unit
 from megalite.errors import UserError
+from megalite.model.modifications import modifications
 from megalite.training.non_finite import find_origin
 from megalite.training.schedule import Scheduler
 from megalite.training.spikes import describe_spike, note_norm
@@ -40,6 +41,7 @@ class Trainer:
 
     def __init__(self, config: Config, mpu: MPU, kernels: Kernels, model: Model, objective: Objective) -> None:
         self.config, self.mpu, self.model, self.objective = config, mpu, model, objective
+        self.modifications = modifications(model, objective)
         self.units = [*model.units, objective]
         self.stages, ranks = make_stages(config, self.units), config.pipeline_shape.stage_ranks
         self.store = ParameterStore(self.stages, mpu, kernels.dtype, config.parallel, ranks, kernels.matmuls)

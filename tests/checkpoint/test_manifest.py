@@ -13,7 +13,7 @@ import torch
 from megalite.checkpoint import index, native
 from megalite.checkpoint.claim import Claim
 from megalite.checkpoint.faults import DamageError
-from megalite.checkpoint.manifest import Progress, RunRecord, read_manifest, sealed
+from megalite.checkpoint.manifest import FORMAT_VERSION, Progress, RunRecord, read_manifest, sealed
 from megalite.checkpoint.shard import Part, write_shard
 from megalite.core.sharding import Box, boxes_of_range
 from megalite.errors import UserError
@@ -95,7 +95,7 @@ def test_nonsense_under_a_right_checksum_is_never_misread(folder):
         mutate_json(content, generator)
         checksum = zlib.crc32(json.dumps(content, sort_keys=True).encode())
         old = json.dumps({"version": 1, "checksum": checksum} | content).encode()
-        path.write_bytes(old if version == 1 else sealed({"version": 2} | content))
+        path.write_bytes(old if version == 1 else sealed({"version": version} | content))
         read = outcome(folder)
         refused += read is None
         # A smaller shape describes a corner of the tensor, which the model's own shape then refuses.
@@ -128,7 +128,7 @@ def test_a_huge_file_is_refused_unread(tmp_path):
 
 
 def test_a_later_format_is_not_taken_for_damage(tmp_path):
-    (tmp_path / "manifest.json").write_bytes(sealed({"version": 3}))
+    (tmp_path / "manifest.json").write_bytes(sealed({"version": FORMAT_VERSION + 1}))
     with pytest.raises(UserError, match="a newer megalite") as error:
         read_manifest(tmp_path)
     assert not isinstance(error.value, DamageError)

@@ -1,0 +1,94 @@
+"""How a script's model differs from the GPT that the flags describe.
+
+Weights do not say what was computed with them, so a checkpoint stores this list. It is relative to the stock model, and
+in the names of parameters, so it is the same in every layout and release.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from torch import nn
+
+from megalite.core.units import Model, Objective, Unit
+
+Stock = TypeVar("Stock", Model, Objective)
+
+_AS_BUILT = "_megalite_as_built"
+_NOT_COMPARED = {_AS_BUILT, "units", *vars(nn.Module())}
+
+
+def mark_as_stock(built: Stock) -> Stock:
+    """Note every attribute, before a script can change one."""
+    roots: Sequence[Unit] = built.units if isinstance(built, Model) else [built]
+    for root in roots:
+        for module in root.modules():
+            vars(module)[_AS_BUILT] = _attributes(module)
+    if isinstance(built, Model):
+        vars(built)[_AS_BUILT] = _attributes(built) | {"units": list(built.units)}
+    return built
+
+
+def modifications(model: Model, objective: Objective) -> list[str]:
+    """Empty for the stock GPT. Call it before the trainer gives the units storage and hooks."""
+    found: list[str] = []
+    if _is_stock(model):
+        found += _changed_attributes(model, "model")
+        names = [unit.name for unit in model.units if _is_stock(unit)]
+        if names != [unit.name for unit in vars(model)[_AS_BUILT]["units"]]:
+            found.append(f"GPT's units are {' '.join(map(str, names))}")
+    else:
+        found.append(f"the model is {type(model).__name__}")
+    for index, unit in enumerate(model.units):
+        if _is_stock(unit):
+            found += _changed_modules(unit, str(unit.name))
+        else:
+            found.append(f"unit {index} is {type(unit).__name__}")
+    if _is_stock(objective):
+        found += _changed_modules(objective, "objective")
+    else:
+        found.append(f"the objective is {type(objective).__name__}")
+    return found
+
+
+def _is_stock(part: object) -> bool:
+    return _AS_BUILT in vars(part)
+
+
+def _attributes(part: object) -> dict[str, Any]:
+    attributes = {name: value for name, value in vars(part).items() if name not in _NOT_COMPARED}
+    attributes["__class__"] = type(part)
+    if isinstance(part, nn.Module):
+        attributes |= {**part._parameters, **part._buffers, **part._modules}
+    return attributes
+
+
+def _changed_modules(module: nn.Module, path: str) -> Iterator[str]:
+    yield from _changed_attributes(module, path)
+    if module._forward_pre_hooks or module._forward_hooks:
+        yield f"{path} has a forward hook"
+    as_built = vars(module)[_AS_BUILT]
+    for name, child in module.named_children():
+        if child is as_built.get(name):
+            yield from _changed_modules(child, f"{path}.{name}")
+
+
+def _changed_attributes(part: object, path: str) -> Iterator[str]:
+    as_built = vars(part)[_AS_BUILT]
+    for name, value in _attributes(part).items():
+        if name not in as_built and not hasattr(type(part), name):
+            continue  # stock code does not read a new attribute, unless it hides one of the class
+        if name not in as_built or not _is_same(value, as_built[name]):
+            yield f"{path}.{name} is {_describe(value)}"
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or isinstance(value, int | float | str)
+
+
+def _is_same(value: object, built: object) -> bool:
+    return value is built or (_is_plain(value) and _is_plain(built) and value == built)
+
+
+def _describe(value: object) -> str:
+    """With no address and no size, which would differ between starts and layouts."""
+    return repr(value) if _is_plain(value) else getattr(value, "__name__", type(value).__name__)
