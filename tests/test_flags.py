@@ -51,6 +51,18 @@ def test_every_way_to_name_a_sharding_stage(flags, stage):
     assert parse(flags).parallel.sharding_stage == stage
 
 
+def test_a_script_with_crlf_line_ends_gives_the_same_job(tmp_path):
+    assert parse("--save 'runs\r/a\r' --seed '3\r' '--bf16\r'") == parse("--save runs/a --seed 3 --bf16")
+    (tmp_path / "old\r").mkdir()  # where that script has saved before
+    assert parse(f"--load '{tmp_path}/old\r'").checkpoint.load == f"{tmp_path}/old\r"
+
+
+def test_a_named_attention_backend_wins_over_use_flash_attn():
+    config = parse("--use-flash-attn --attention-backend fused")
+    assert not config.compute.asks_for_flash_attn
+    assert config.flags_without_effect == ("--use-flash-attn (needs --attention-backend auto or flash)",)
+
+
 def test_flags_that_do_nothing_are_reported():
     config = parse("--no-rope-fusion --num-workers 4 --num-query-groups 4 --fp8-margin 0")
     assert config.flags_without_effect == (
@@ -81,6 +93,10 @@ def test_flags_that_do_nothing_are_reported():
         ("--num-layers 0", 1, "--num-layers must be at least 1, not 0"),
         ("--num-layers two", 1, "--num-layers: invalid int value"),
         ("--hidden-dropout 1", 1, "--hidden-dropout must be below 1"),
+        ("--moe-aux-loss-coeff 1 nan", 1, "--moe-aux-loss-coeff must be finite"),
+        ("--iterations-to-skip 3 0", 1, "--iterations-to-skip must be at least 1, not 0"),
+        ("--lr-decay-style WSD", 1, "needs one of --lr-wsd-decay-iters"),
+        ("--bf16 '\r'", 1, "save the script with LF line ends"),
         ("--lr nan", 1, "--lr must be finite"),
         ("--num-attention-heads 7", 1, "--num-attention-heads 7 does not divide --hidden-size 4096"),
         (TP2, 3, "does not divide the number of ranks, 3"),

@@ -20,6 +20,7 @@ from megalite.checkpoint import faults
 from megalite.checkpoint.claim import Claim
 from megalite.checkpoint.manifest import RunRecord
 from megalite.checkpoint.shard import Part, Receipt, write_shard
+from megalite.checkpoint.tokenizer import write_tokenizer
 from megalite.core.comm import Group
 from megalite.core.optimizer.store import ParameterStore
 from megalite.core.pinned import pinned_zeros
@@ -64,6 +65,7 @@ class Save:
         states: Sequence[str],
         shapes: Mapping[str, tuple[int, ...]],
         parts: Sequence[Part],
+        tokenizer_files: Mapping[str, bytes],
         world: Group,
         after: Callable[[], None],
     ) -> None:
@@ -78,6 +80,7 @@ class Save:
                 self._write(states, parts)
                 self._written.set()
                 if world.index == 0:
+                    write_tokenizer(self._draft, tokenizer_files)
                     claim.publish(run, states, shapes, self._receipts())
                     after()
             except BaseException as error:

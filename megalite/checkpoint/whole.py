@@ -10,6 +10,7 @@ from torch import Tensor
 from megalite.checkpoint.claim import Claim
 from megalite.checkpoint.manifest import RunRecord
 from megalite.checkpoint.shard import Part, write_shard
+from megalite.checkpoint.tokenizer import write_tokenizer
 from megalite.core.sharding import Box
 from megalite.disk import sync
 from megalite.errors import UserError
@@ -29,12 +30,17 @@ def plan_shards(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
 
 
 def save_whole_tensors(
-    root: Path, run: RunRecord, shards: Sequence[Sequence[str]], make: Callable[[str], Tensor]
+    root: Path,
+    run: RunRecord,
+    shards: Sequence[Sequence[str]],
+    make: Callable[[str], Tensor],
+    tokenizer_files: Mapping[str, bytes],
 ) -> None:
     """Weights only. `make` gives the tensor of a name."""
     claim, shapes = Claim.take(root), {}
     draft = claim.draft(run.progress.iteration)
     draft.mkdir()
+    write_tokenizer(draft, tokenizer_files)
 
     def part(name: str) -> Part:
         values = make(name)

@@ -63,7 +63,7 @@ def main(argv: Sequence[str]) -> None:
     from megalite.conversion.exporting import export_model
     from megalite.conversion.importing import import_model
     from megalite.data.files import terminating_like_ctrl_c
-    from megalite.training.origin import stored_tokenizer_flags
+    from megalite.training.tokenizer import stored_tokenizer_flags
 
     def choose_tokenizer(source: Checkpoint) -> TokenizerConfig:
         return build(TokenizerConfig, stored_tokenizer_flags(source, given) | given)

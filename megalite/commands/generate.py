@@ -34,5 +34,5 @@ def main(argv: Sequence[str]) -> None:
     stream = sample(
         model, prompt or [tokenizer.eod], tokenizer.vocab_size, config.temperature, config.top_k, config.seed
     )
-    document = itertools.takewhile(lambda token: token != tokenizer.end_id, stream)
+    document = itertools.takewhile(lambda token: token not in tokenizer.stop_ids, stream)
     print(tokenizer.decode([*prompt, *itertools.islice(document, config.tokens_to_generate)]))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megalite.checkpoint.folder import TRACKER, checkpoint_path
 from megalite.checkpoint.manifest import Progress, RunRecord
+from megalite.checkpoint.tokenizer import TOKENIZER_FOLDER, tokenizer_checksums
 from megalite.checkpoint.whole import plan_shards, save_whole_tensors
 from megalite.config.flags import refuse
 from megalite.conversion.config_in import HFModel, read_config
@@ -18,6 +19,7 @@ from megalite.conversion.files import check_unused, fetch, filling, read_json
 from megalite.conversion.tensors import THEIR_HEAD, Link, links, shape_problems
 from megalite.conversion.tokenizer_in import TOKENIZER_FILES, import_tokenizer
 from megalite.conversion.weights import Weights
+from megalite.data.tokenizer import tokenizer_files, with_files_in
 from megalite.errors import UserError
 
 
@@ -42,18 +44,20 @@ def import_model(
 
     with filling("--save", root, last=[checkpoint_path(root, 0).name, TRACKER]) as draft:
         tokenizer, identity = import_tokenizer(source if with_tokenizer else None, model, draft, root, report)
+        carried = tokenizer_files(with_files_in(tokenizer, draft / TOKENIZER_FOLDER))
         flags = dataclasses.asdict(model.config) | dataclasses.asdict(tokenizer)
         run = RunRecord(
             flags=flags | {"seq_length": model.config.max_position_embeddings},
             vocab_size=model.vocab_size,
             tokenizer=identity,
+            tokenizer_files=tokenizer_checksums(carried),
             schedule={},
             train_samples=0,
             progress=Progress(),
             origin="huggingface",
         )
         sizes = {name: math.prod(link.shape) * widest.itemsize for name, link in wanted.items()}
-        save_whole_tensors(draft, run, plan_shards(sizes, shard_bytes), make)
+        save_whole_tensors(draft, run, plan_shards(sizes, shard_bytes), make, carried)
     if any(not link.theirs for link in wanted.values()):
         report("the biases that this model lacks are zeros here, and will train: no flag leaves out just those")
     parameters = sum(math.prod(link.shape) for link in wanted.values())

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from megalite.checkpoint.manifest import RunRecord
-from megalite.config.flags import flag_name, on_resume
+from megalite.config.execution import ParallelConfig
+from megalite.config.flags import build, flag_name, on_resume
 from megalite.config.job import TOPICS, Config
 from megalite.config.rules import idle_flags
 
@@ -37,6 +38,18 @@ def changed_flags(config: Config, run: RunRecord) -> Iterator[str]:
             in_both = name in run.script_flags and name in script_flags
             if before != value and (in_both or before or value):
                 yield "the script's " + _describe(name, before, value)
+
+
+def changed_joined_samples(config: Config, run: RunRecord) -> str | None:
+    """For an objective that spans the data ranks, whose loss depends on micro-batch x DP."""
+    if run.origin != "megalite":
+        return None
+    data_ranks = run.flags["world_size"] // build(ParallelConfig, run.flags).model_ranks
+    before = run.flags["micro_batch_size"] * data_ranks
+    now = config.run.micro_batch_size * config.data_parallel_size
+    if before == now:
+        return None
+    return f"the objective joined {before} samples in the checkpoint, but {now} here (micro-batch x DP)"
 
 
 def _as_json(value: Any) -> Any:

@@ -10,7 +10,9 @@ from megalite.checkpoint.load import load_checkpoint
 from megalite.checkpoint.manifest import Progress
 from megalite.config.flags import flag_name
 from megalite.core.optimizer.update import MOMENTS
+from megalite.core.units import Objective
 from megalite.errors import Report, UserError
+from megalite.training.changed_flags import changed_joined_samples
 from megalite.training.origin import Beginning
 from megalite.training.schedule import Scheduler
 from megalite.training.schedule_check import RemainingSchedule, check_schedule
@@ -64,10 +66,12 @@ def _check_schedule(job: Beginning, report: Report) -> None:
     check_schedule(RemainingSchedule(job.config, scheduler, progress), report)
 
 
-def check_model(job: Beginning, modifications: Sequence[str], report: Report) -> None:
+def check_model(job: Beginning, modifications: Sequence[str], objective: Objective, report: Report) -> None:
     if job.origin:
         allowed, finetunes = job.config.checkpoint.allow_model_mismatch, not job.resumed
         check_modifications(job.origin.checkpoint, modifications, report, allow_mismatch=allowed, finetunes=finetunes)
+    if job.resumed and objective.spans_data_ranks and (change := changed_joined_samples(job.config, job.resumed)):
+        report(f"warning: {change}")
 
 
 def scheduler_of(job: Beginning) -> Scheduler:
@@ -92,7 +96,7 @@ def restore(trainer: Trainer, job: Beginning, report: Report) -> None:
             report("warning: --finetune has no weights to start from; --pretrained-checkpoint names another folder")
         trainer.initialize_weights()
         return
-    check_model(job, trainer.modifications, report)
+    check_model(job, trainer.modifications, trainer.objective, report)
     source, states, progress = job.origin.checkpoint, ["weight"], trainer.progress
     stored = source.run.progress
     if job.resumed:

@@ -33,7 +33,7 @@ def dry_run(config: Config, recipe: Recipe, describe_memory: DescribeMemory) -> 
     check_save_folder(job, say, dry=True)
     model, objective = _build_model(job, recipe)
     units, changes = [*model.units, objective], modifications(model, objective)
-    check_model(job, changes, say)
+    check_model(job, changes, objective, say)
     stages = make_stages(config, units)
 
     say(f"layout: {layout_of(config)} on {config.world_size:,} ranks, ZeRO stage {config.parallel.sharding_stage}")

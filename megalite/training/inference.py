@@ -23,7 +23,7 @@ from megalite.model.gpt import GPT, NextTokenLoss
 from megalite.model.parts import Parts
 from megalite.model.sampling import LanguageModel
 from megalite.training.device import choose_device, warn_of_unused_gpus
-from megalite.training.origin import stored_tokenizer_flags
+from megalite.training.tokenizer import stored_tokenizer_flags
 
 
 def load_for_inference(folder: str, given: Mapping[str, Any]) -> tuple[LanguageModel, Tokenizer]:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from megalite.checkpoint.base import Checkpoint
@@ -15,10 +14,12 @@ from megalite.config.job import Config
 from megalite.config.model import ModelConfig
 from megalite.config.rules import layout_problems
 from megalite.config.tokenizer import TokenizerConfig
-from megalite.data.tokenizer import Tokenizer, build_tokenizer
+from megalite.core.comm import Group
+from megalite.data.tokenizer import Tokenizer
 from megalite.errors import Report, UserError
 from megalite.training.changed_flags import changed_flags
 from megalite.training.search import Origin, find_origin
+from megalite.training.tokenizer import load_tokenizer, stored_tokenizer_flags
 
 _LAYOUT_FLAGS = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
 
@@ -30,6 +31,7 @@ class Beginning:
     config: Config
     origin: Origin | None
     tokenizer: Tokenizer | None
+    tokenizer_files: Mapping[str, bytes]
     vocab_size: int
 
     @property
@@ -37,32 +39,53 @@ class Beginning:
         return self.origin.checkpoint.run if self.origin and self.origin.resumes else None
 
 
-def begin(config: Config, origin: Origin | None, report: Report, *, own_data: bool) -> Beginning:
-    """A checkpoint's vocabulary and end-of-document id stand, unless flags name others."""
+def begin(
+    config: Config, origin: Origin | None, report: Report, *, own_data: bool, world: Group | None = None
+) -> Beginning:
+    """A checkpoint's vocabulary and end-of-document id stand, unless flags name others. All of `world` call this."""
+    checkpoint = origin.checkpoint if origin else None
     if origin and origin.damaged and config.checkpoint.use_checkpoint_args:
         config = _inherit_again(config, origin.checkpoint)
-    if origin:
-        check_supported(origin.checkpoint, report, allow_mismatch=config.checkpoint.allow_model_mismatch)
-    run = origin.checkpoint.run if origin else None
+    if checkpoint:
+        check_supported(checkpoint, report, allow_mismatch=config.checkpoint.allow_model_mismatch)
+        config = _inherit_end_id(config, checkpoint.run, report)
+
     flags = config.tokenizer
-    if run and flags.tokenizer_type == "NullTokenizer" and flags.null_tokenizer_eod_id is None:
-        stored = build(TokenizerConfig, run.flags)
-        if (stored.tokenizer_type, stored.vocab_size) == (flags.tokenizer_type, flags.vocab_size):
-            config = config.with_flags(null_tokenizer_eod_id=stored.null_tokenizer_eod_id)
+    tokenizer, files = None, dict[str, bytes]()
     # With a dataset of the user's own, the default tokenizer is not missed.
-    unwanted = own_data and flags == TokenizerConfig(vocab_size=flags.vocab_size)
-    tokenizer = None if unwanted else build_tokenizer(config.tokenizer)
+    if not (own_data and flags == TokenizerConfig(vocab_size=flags.vocab_size)):
+        tokenizer, files = load_tokenizer(flags, checkpoint, world)
     ids = tokenizer.vocab_size if tokenizer else flags.vocab_size or 0
-    if run and run.vocab_size > ids and config.model.padded_vocab_size is None:
-        report(f"the vocabulary is the checkpoint's {run.vocab_size:,} ids, of which the tokenizer has {ids:,}")
-        config = config.with_flags(padded_vocab_size=run.vocab_size)
+    if checkpoint and checkpoint.run.vocab_size > ids and config.model.padded_vocab_size is None:
+        stored_size = checkpoint.run.vocab_size
+        report(f"the vocabulary is the checkpoint's {stored_size:,} ids, of which the tokenizer has {ids:,}")
+        config = config.with_flags(padded_vocab_size=stored_size)
     vocab_size = config.model.padded_vocab_size or ids
+    if checkpoint and checkpoint.run.vocab_size == vocab_size < ids:
+        raise UserError(
+            f"the tokenizer has {ids:,} ids, but the checkpoint's embedding only {vocab_size:,}; "
+            "give the tokenizer that it was trained with, or resize the embedding in transformers and import that model"
+        )
     if vocab_size < ids:
         raise UserError(f"--padded-vocab-size {vocab_size} is less than the tokenizer's {ids} ids")
-    beginning = Beginning(config=config, origin=origin, tokenizer=tokenizer, vocab_size=vocab_size)
-    if run:
-        _check_fits(beginning, run, report)
-    return beginning
+    job = Beginning(config=config, origin=origin, tokenizer=tokenizer, tokenizer_files=files, vocab_size=vocab_size)
+    if checkpoint:
+        _check_fits(job, checkpoint.run, report)
+    return job
+
+
+def _inherit_end_id(config: Config, run: RunRecord, report: Report) -> Config:
+    """Releases of Megatron give the same tokenizer flags different end-of-document ids."""
+    flags, stored = config.tokenizer, build(TokenizerConfig, run.flags)
+    if flags.tokenizer_type != stored.tokenizer_type:
+        return config
+    if flags.tokenizer_type == "NullTokenizer":
+        if flags.null_tokenizer_eod_id is None and stored.vocab_size == flags.vocab_size:
+            return config.with_flags(null_tokenizer_eod_id=stored.null_tokenizer_eod_id)
+    elif stored.legacy_tokenizer and not flags.legacy_tokenizer:
+        report("the checkpoint was trained with the tokenizer of --legacy-tokenizer, so that flag holds")
+        return config.with_flags(legacy_tokenizer=True)
+    return config
 
 
 def flags_from_checkpoint(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,18 +112,6 @@ def _inherit_again(config: Config, checkpoint: Checkpoint) -> Config:
     config = config.with_flags(**{name: value for name, value in stored.items() if name not in _LAYOUT_FLAGS})
     refuse(list(layout_problems(config)))
     return config
-
-
-def stored_tokenizer_flags(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
-    """None of them, if `given` names another type of tokenizer."""
-    names = {field.name for field in dataclasses.fields(TokenizerConfig)} - {"trust_remote_code"}  # not its to grant
-    stored = {name: value for name, value in checkpoint.run.flags.items() if name in names}
-    if given.get("tokenizer_type", stored.get("tokenizer_type")) != stored.get("tokenizer_type"):
-        return {}
-    beside = checkpoint.path.parent / "tokenizer"  # where an import put it, if the folder has moved since
-    if stored.get("tokenizer_model") and not Path(stored["tokenizer_model"]).exists() and beside.is_dir():
-        stored["tokenizer_model"] = str(beside.resolve())
-    return stored
 
 
 def _check_fits(job: Beginning, run: RunRecord, report: Report) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import secrets
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ import torch
 from megalite.checkpoint import faults
 from megalite.checkpoint.claim import Claim
 from megalite.checkpoint.manifest import RunRecord
-from megalite.checkpoint.retention import expired
+from megalite.checkpoint.retention import Retention
 from megalite.checkpoint.save import Save, Snapshot, owned_parts
+from megalite.checkpoint.tokenizer import tokenizer_checksums
 from megalite.errors import PeerError, Report, UserError, describe
 from megalite.training.origin import Beginning
 from megalite.training.step import Trainer
@@ -25,6 +27,8 @@ class Saver:
         self._trainer, self._job, self._data, self._report = trainer, job, data, report
         self._flags, self._world = job.config.checkpoint, trainer.mpu.world
         self._claim: Claim | None = None
+        self._retention: Retention | None = None
+        self._tokenizer_checksums = tokenizer_checksums(job.tokenizer_files)
         self._snapshot: Snapshot | None = None
         self._in_flight: Save | None = None
         self._warnings: list[str] = []  # from the thread, which does not print
@@ -57,7 +61,8 @@ class Saver:
         elif trainer.mpu.device.type == "cuda":  # the thread reads the device, from another stream perhaps
             torch.cuda.synchronize(trainer.mpu.device)
         shapes = {name: spec.shape for name, spec in trainer.store.specs.items()}
-        self._in_flight = Save(claim, run, states, shapes, parts, self._world, lambda: self._thin_out(claim, run))
+        after = functools.partial(self._thin_out, claim, run)
+        self._in_flight = Save(claim, run, states, shapes, parts, self._job.tokenizer_files, self._world, after)
         if not self._flags.async_save:
             self.finish()
 
@@ -97,6 +102,7 @@ class Saver:
             modifications=self._trainer.modifications,
             vocab_size=job.vocab_size,
             tokenizer=job.tokenizer.identity if job.tokenizer else "",
+            tokenizer_files=self._tokenizer_checksums,
             schedule=dataclasses.asdict(self._trainer.scheduler),
             train_samples=config.train_samples,
             progress=copy.deepcopy(self._trainer.progress),
@@ -105,8 +111,10 @@ class Saver:
         )
 
     def _thin_out(self, claim: Claim, published: RunRecord) -> None:
-        damaged = {Path(path).resolve() for path in self._job.origin.damaged} if self._job.origin else set()
-        for path in expired(claim.root, published, self._flags, damaged):
+        if self._retention is None:
+            damaged = [Path(path) for path in self._job.origin.damaged] if self._job.origin else []
+            self._retention = Retention(claim.root, self._flags, damaged)
+        for path in self._retention.expired(published):
             try:
                 claim.remove(path)
             except OSError as error:

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from megalite.checkpoint import faults, save
+from megalite.checkpoint import faults, retention, save
 from megalite.checkpoint.claim import Claim
 from megalite.checkpoint.folder import TRACKER
 from megalite.checkpoint.manifest import Progress, read_manifest
-from megalite.checkpoint.retention import expired
+from megalite.checkpoint.retention import Retention
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.core.comm import Group
 from megalite.errors import UserError
@@ -172,7 +172,7 @@ def test_retention_leaves_what_is_not_its_own_and_counts_only_good_checkpoints(u
 
     def going(published=8, damaged=(), lineage=own.lineage, **flags):
         run = dataclasses.replace(own, progress=Progress(iteration=published), lineage=lineage)
-        return [int(path.name[5:]) for path in expired(root, run, CheckpointConfig(**flags), damaged)]
+        return [int(path.name[5:]) for path in Retention(root, CheckpointConfig(**flags), damaged).expired(run)]
 
     assert going() == going(save_retain_interval=100) == going(keep_last_checkpoints=1, lineage="another") == []
     assert going(keep_last_checkpoints=1) == [6, 4, 2]
@@ -185,6 +185,18 @@ def test_retention_leaves_what_is_not_its_own_and_counts_only_good_checkpoints(u
     (root / "iter_0000004").symlink_to(tmp_path / "elsewhere")
     flip_a_bit(root / "iter_0000006" / "manifest.json")
     assert going(keep_last_checkpoints=1) == []
+
+
+def test_retention_reads_a_kept_manifest_once_and_again_before_it_goes(uninterrupted, tmp_path, monkeypatch):
+    root, reads = copy_of(uninterrupted, tmp_path), []
+    own = read_manifest(root / "iter_0000006").run
+    monkeypatch.setattr(retention, "read_manifest", lambda path: reads.append(path.name[-1]) or read_manifest(path))
+    keeper = Retention(root, CheckpointConfig(keep_last_checkpoints=3), ())
+    assert [list(keeper.expired(own)) for _ in range(3)] == [[], [], []]
+    assert reads == ["4", "2"]
+    (root / "iter_0000002" / "notes.txt").touch()
+    assert list(keeper.expired(dataclasses.replace(own, progress=Progress(iteration=8)))) == []
+    assert reads == ["4", "2", "6", "2"]
 
 
 def overtaken(mpu, job):

@@ -1,0 +1,223 @@
+"""A checkpoint is not used by another model, or resumed with other mathematics, in silence."""
+
+import dataclasses
+import shlex
+
+import pytest
+import torch
+
+import megalite
+from megalite.checkpoint.manifest import read_manifest
+from megalite.commands import main
+from megalite.config.flags import flag_name, on_resume, syntax_of
+from megalite.config.job import TOPICS
+from megalite.config.parsing import parse_job
+from megalite.core.layout import Layout
+from megalite.core.mpu import MPU
+from megalite.errors import UserError
+from megalite.model.modifications import modifications
+from megalite.training.checkpointing import check_optimizer
+from megalite.training.origin import begin
+from megalite.training.recipe import Recipe, Setup
+from megalite.training.search import find_origin
+from tests.jobs import EXPERTS, PP2, TP2, logged
+
+
+class Times(megalite.Unit):
+    def forward(self, hidden, context):
+        return 8 * hidden, None
+
+
+class MeanSquare(megalite.Objective):
+    spans_data_ranks = True
+
+    def loss(self, hidden, context):
+        return hidden.square().mean()
+
+
+def scaled_gpt(setup):
+    gpt = megalite.gpt(setup)
+    gpt.units = [gpt.units[0], Times(), *gpt.units[1:]]
+    return gpt
+
+
+def mean_square(setup, model):
+    return MeanSquare()
+
+
+def own_flags(parser):
+    parser.add_argument("--temperature", type=float, default=1.0)
+    parser.add_argument("--legacy-tokenizer", action="store_true")
+
+
+def swap_blocks(gpt):
+    gpt.units[1:3] = gpt.units[2:0:-1]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda gpt: None, []),
+        (lambda gpt: setattr(gpt.units[1], "note", "stock code does not read it"), []),
+        (lambda gpt: gpt.units.insert(2, Times()), ["unit 2 is Times"]),
+        (lambda gpt: setattr(gpt.units[1], "mlp", torch.nn.Identity()), ["decoder.layers.0.mlp is Identity"]),
+        (lambda gpt: setattr(gpt.units[2].mlp, "forward", abs), ["decoder.layers.1.mlp.forward is abs"]),
+        (lambda gpt: gpt.units[-1].register_forward_hook(print), ["decoder has a forward hook"]),
+        (lambda gpt: setattr(gpt, "prepare", print), ["model.prepare is print"]),
+        (swap_blocks, ["GPT's units are embedding decoder.layers.1 decoder.layers.0 decoder.layers.2 decoder"]),
+    ],
+)
+def test_each_way_to_change_the_gpt_is_seen(gpt2, change, expected):
+    setup = Setup(gpt2.config, MPU(Layout(), 0, torch.device("cpu")), None, 97)
+    gpt = megalite.gpt(setup)
+    change(gpt)
+    assert modifications(gpt, megalite.next_token_loss(setup, gpt)) == expected
+
+
+@pytest.fixture(scope="module")
+def own(gpt2, tmp_path_factory):
+    """A job with a model and flags of its own, which has saved one step."""
+    root = tmp_path_factory.mktemp("own")
+    job = gpt2.plus(f"--load {root} --eval-iters 0", recipe=Recipe(model=scaled_gpt), extra_flags=own_flags)
+    log = job.plus(f"--save {root} --exit-interval 1 --legacy-tokenizer --log-throughput").train()
+    return job, root, log
+
+
+def dry_run(capsys, job, flags="", **functions):
+    megalite.pretrain(argv=job.plus(f"--dry-run {flags}").argv, extra_flags=job.extra_flags, **functions)
+    return capsys.readouterr().out
+
+
+def test_a_scripts_model_has_no_flops(own):
+    _, _, log = own
+    assert "TFLOP" not in log
+    assert "--log-throughput has no effect" in log
+
+
+def test_a_scripts_model_resumes_in_another_layout_and_its_flags_are_compared(own):
+    job, root, _ = own
+    log = job.plus(f"{TP2} {PP2} --legacy-tokenizer --temperature 2").train()
+    assert list(logged(log, "lm loss")) == [2, 3]
+    assert [line for line in log.splitlines() if "warning" in line] == [
+        "warning: the script's --temperature is 1.0 in the checkpoint, but 2.0 here"
+    ]
+    run = read_manifest(root / "iter_0000001").run
+    assert (run.flags["legacy_tokenizer"], run.script_flags["legacy_tokenizer"]) == (False, True)
+
+
+def test_the_stock_gpt_does_not_resume_a_scripts_model(own, capsys):
+    job = own[0].plus(recipe=Recipe())
+    with pytest.raises(UserError, match=r"another model \(there, unit 1 is Times\).*--allow-model-mismatch"):
+        job.train()
+    with pytest.raises(SystemExit):
+        dry_run(capsys, job, model=scaled_gpt, objective=mean_square)
+    assert "(here, the objective is MeanSquare)" in capsys.readouterr().err
+    for flag in ("--allow-model-mismatch", "--finetune"):
+        assert "so the weights compute otherwise" in dry_run(capsys, job, flag)
+    assert "warning" not in dry_run(capsys, job, "--finetune", model=scaled_gpt, objective=mean_square)
+
+
+@pytest.mark.parametrize("command", ["convert --no-tokenizer --to-hf {folder}/hf", "generate --tokens-to-generate 2"])
+def test_a_scripts_model_is_not_exported_or_sampled_as_the_stock_gpt(gpt2, tmp_path, capsys, command):
+    job = gpt2.without("--qk-layernorm").plus(f"--hidden-size 24 --save {tmp_path} --train-iters 1 --eval-iters 0")
+    job.plus(recipe=Recipe(model=scaled_gpt)).train()
+    argv = [*shlex.split(command.format(folder=tmp_path)), "--load", str(tmp_path)]
+    with pytest.raises(SystemExit):
+        main(argv)
+    assert "unit 1 is Times" in capsys.readouterr().err
+    assert not (tmp_path / "hf").exists()
+    main([*argv, "--allow-model-mismatch"])
+    assert "so the weights compute otherwise" in "".join(capsys.readouterr())
+
+
+def test_an_objective_over_all_data_ranks_is_told_when_they_join_other_samples(gpt2, tmp_path, capsys):
+    job = gpt2.plus(f"--load {tmp_path} --save {tmp_path} --eval-iters 0", recipe=Recipe(objective=mean_square))
+    job.plus("--exit-interval 1").train()
+    assert "joined 2 samples in the checkpoint, but 4 here" in dry_run(
+        capsys, job, "--world-size 2", objective=mean_square
+    )
+    assert "warning" not in dry_run(capsys, job, "--world-size 2 --micro-batch-size 1", objective=mean_square)
+
+
+# Every flag of the model and the optimizer has an effect in one of these.
+FEATURES = {
+    "dense": "--fp16 --lr-decay-style WSD --lr-wsd-decay-iters 1 --decoupled-lr 0.02",
+    "experts": f"""{EXPERTS} --position-embedding-type rope --use-rope-scaling --window-size 3,0 --disable-bias-linear
+        --group-query-attention --num-query-groups 2 --moe-shared-expert-intermediate-size 4 --moe-router-num-groups 3
+        --moe-router-group-topk 2 --moe-router-score-function sigmoid --moe-router-enable-expert-bias
+        --optimizer sgd --bf16 --weight-decay-incr-style linear --start-weight-decay 0 --end-weight-decay 0.1""",
+    "softmax": EXPERTS,
+}
+OTHER_TEXT = {
+    "window_size": "5,0",
+    "window_attn_skip_freq": "2",
+    "moe_layer_freq": "3",
+    "step_batch_size_schedule": "0:2 20:12",
+}
+
+
+def other_value(field, value):
+    syntax = syntax_of(field)
+    if syntax.count == 0:
+        return not value
+    if field.name in OTHER_TEXT:
+        return OTHER_TEXT[field.name]
+    if field.name == "rampup_batch_size":
+        return (2, 2, 30)
+    first = (value[0] if value else None) if isinstance(value, tuple) else value
+    if syntax.choices:
+        other = next(choice for choice in syntax.choices if choice != first)
+    else:
+        other = (first or 1) + 1 if syntax.kind is int else (first or 0.004) / 2
+    return other if syntax.count == 1 else (other,)
+
+
+def said_on_resume(config):
+    """The warnings and the refusal, before any data or weights are read."""
+    lines = []
+    try:
+        job = begin(config, find_origin(config.checkpoint), lines.append, own_data=False)
+        check_optimizer(job, lines.append)
+    except UserError as error:
+        lines.append(f"warning: {error}")
+    return [line for line in lines if line.startswith("warning")]
+
+
+@pytest.fixture(scope="module")
+def resumable(gpt2, tmp_path_factory):
+    jobs = []
+    for name, flags in FEATURES.items():
+        root = tmp_path_factory.mktemp(name)
+        jobs.append(gpt2.plus(f"{flags} --load {root} --eval-iters 0 --train-iters 9 --initial-loss-scale 1"))
+        jobs[-1].plus(f"--save {root} --exit-interval 1").train()
+    return jobs
+
+
+def test_no_flag_that_is_not_declared_free_changes_unnoticed(resumable):
+    assert [said_on_resume(job.config) for job in resumable] == [[], [], []]
+    unnoticed = []
+    for topic_name, topic in TOPICS.items():
+        for field in dataclasses.fields(topic):
+            kind = on_resume(topic, field)
+            if kind == "free" or (kind == "checked" and topic_name in ("data", "tokenizer")):  # these go by content
+                continue
+            values = [other_value(field, job.config.flags()[field.name]) for job in resumable]
+            configs = [
+                job.config.with_flags(**{field.name: value}) for job, value in zip(resumable, values, strict=True)
+            ]
+            if not any(map(said_on_resume, configs)):
+                unnoticed.append(flag_name(field.name))
+    assert unnoticed == []
+
+
+def test_a_resume_lists_what_changed_and_nothing_else(resumable):
+    same = "--log-interval 7 --recompute-granularity full --sgd-momentum 0.5 --init-method-std 1 --micro-batch-size 1"
+    job = resumable[0].plus(f"{same} --adam-beta2 0.9 --clip-grad 0 --hidden-dropout 0.1 --reset-attention-mask")
+    assert said_on_resume(parse_job(job.without("--eod-mask-loss").argv, 1)) == [
+        "warning: --hidden-dropout is 0.2 in the checkpoint, but 0.1 here",
+        "warning: --adam-beta2 is 0.95 in the checkpoint, but 0.9 here",
+        "warning: --clip-grad is 0.3 in the checkpoint, but 0.0 here",
+        "warning: --eod-mask-loss is on in the checkpoint, but off here",
+        "warning: --reset-attention-mask is off in the checkpoint, but on here",
+    ]
+    assert said_on_resume(job.plus("--finetune").config) == []
