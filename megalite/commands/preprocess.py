@@ -12,6 +12,8 @@ def main(argv: Sequence[str]) -> None:
     description = "Tokenize JSON Lines, JSON arrays, Parquet or plain text into .bin and .idx files."
     values = FlagParser("megalite preprocess", description, [PreprocessConfig, TokenizerConfig]).read(ours)
     config, tokenizer_config = build(PreprocessConfig, values), build(TokenizerConfig, values)
+    if "--vocab-extra-ids" in ignored and tokenizer_config.appends_special_tokens:
+        refusals.append("--vocab-extra-ids is not supported with the legacy SentencePieceTokenizer; leave it out")
     refuse([*refusals, *config.problems(), *tokenizer_config.problems()])
     if ignored:
         print(f"no effect here: {' '.join(ignored)}")

@@ -27,7 +27,6 @@ _OTHER_IDS = "it gives other token ids than the tokenizer's own files do"
 REFUSED = {
     "--split-sentences": "GPT trains on whole documents; for one sequence per sentence, make the field a list",
     "--find-optimal-num-workers": "--workers defaults to the number of cores",
-    "--legacy-tokenizer": _OTHER_IDS,
     "--tokenizer-sentencepiece-legacy": _OTHER_IDS,
     "--no-tokenizer-sentencepiece-ignore-extra-whitespaces": _OTHER_IDS,
     "--disable-tokenizer-sentencepiece-ignore-extra-whitespaces": _OTHER_IDS,

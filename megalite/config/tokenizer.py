@@ -35,7 +35,12 @@ class TokenizerConfig:
     null_tokenizer_pad_id: int = flag(
         -1, "NullTokenizer's id that gets no loss; -1 means none", at_least=-1, resume="listed"
     )
-    legacy_tokenizer: bool = flag(False, "SentencePiece ids as up to Megatron 0.14", replaceable=True)
+    null_tokenizer_stop_ids: tuple[int, ...] = flag(
+        (), "NullTokenizer's other ids that end generation", at_least=0, replaceable=True, resume="free"
+    )
+    legacy_tokenizer: bool = flag(
+        False, "give the ids of Megatron's tokenizers up to 0.14", replaceable=True, resume="listed"
+    )
     tiktoken_pattern: str | None = flag(None, "how TikTokenizer cuts text into words (v2)", choices=("v1", "v2"))
     tiktoken_num_special_tokens: int = flag(1000, "ids that TikTokenizer keeps for special tokens", at_least=1)
     tiktoken_special_tokens: tuple[str, ...] = flag((), "the first of them, which must include <unk> <s> </s>")
@@ -44,6 +49,11 @@ class TokenizerConfig:
     tokenizer_hf_use_fast: bool = flag(False, "run HuggingFaceTokenizer on the tokenizers library (default)")
     tokenizer_hf_no_use_fast: bool = flag(False, "load HuggingFaceTokenizer through transformers, with use_fast=False")
     trust_remote_code: bool = flag(False, "let a Hugging Face tokenizer run the code that comes with it")
+
+    @property
+    def appends_special_tokens(self) -> bool:
+        """Whether <EOD> and the like follow the vocabulary."""
+        return self.legacy_tokenizer and self.tokenizer_type == "SentencePieceTokenizer"
 
     def problems(self) -> Iterator[str]:
         if self.tokenizer_type not in TOKENIZER_NEEDS:

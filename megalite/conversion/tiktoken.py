@@ -3,14 +3,13 @@
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from megalite.config.tokenizer import TokenizerConfig
-from megalite.data.tokenizer.tiktoken import PATTERNS, SPECIAL_TOKENS, VOCAB_SIZE, read_pieces
+from megalite.data.tokenizer.tiktoken import PATTERNS, VOCAB_SIZE, read_pieces, special_tokens
 
 
 def convert_tiktoken(config: TokenizerConfig) -> Tokenizer:
     """tiktoken joins any two neighbours that make a piece, the piece of the lowest rank first."""
-    named, reserved = config.tiktoken_special_tokens or SPECIAL_TOKENS, config.tiktoken_num_special_tokens
-    special = [*named, *(f"<SPECIAL_{token}>" for token in range(len(named), reserved))]
-    pieces = read_pieces(str(config.tokenizer_model))[: (config.vocab_size or VOCAB_SIZE) - reserved]
+    special = special_tokens(config)
+    pieces = read_pieces(str(config.tokenizer_model))[: (config.vocab_size or VOCAB_SIZE) - len(special)]
     letters = _byte_letters()
     words = ["".join(letters[byte] for byte in piece) for piece in pieces]
     known = set(words)

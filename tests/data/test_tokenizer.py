@@ -1,3 +1,4 @@
+import base64
 import json
 import shutil
 import sys
@@ -26,6 +27,13 @@ def byte_level_bpe(*special_tokens):
     options = {"special_tokens": list(special_tokens), "initial_alphabet": alphabet, "show_progress": False}
     backend.train_from_iterator(TEXTS, tokenizers.trainers.BpeTrainer(vocab_size=280, **options))
     return backend
+
+
+def byte_ranks(folder):
+    """A TikTokenizer vocabulary of the 256 bytes alone."""
+    ranks = [{"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode()} for byte in range(256)]
+    (folder / "ranks.json").write_text(json.dumps(ranks))
+    return str(folder / "ranks.json")
 
 
 def huggingface_folder(folder, **settings):
@@ -146,3 +154,16 @@ def test_a_marker_outside_the_vocabulary_is_refused(tmp_path, template):
     with pytest.raises(UserError, match="adds the id 280 to every text, but has only 280 ids"):
         load("HuggingFaceTokenizer", tmp_path)
     assert load("HuggingFaceTokenizer", tmp_path, tokenizer_hf_no_include_special_tokens=True).encode("") == []
+
+
+def test_a_text_that_the_tokenizer_fails_on_is_named(tmp_path, capsys):
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "absent")).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "in.jsonl").write_text('{"text": "a"}\n' + json.dumps({"text": " " * 1_100_000 + "a"}))
+    command = ["preprocess", "--input", tmp_path / "in.jsonl", "--output-prefix", tmp_path / "out", "--workers", 1]
+    for flags in (
+        ["TikTokenizer", "--tokenizer-model", byte_ranks(tmp_path), "--vocab-size", 1256],
+        ["HuggingFaceTokenizer", "--tokenizer-model", tmp_path],
+    ):
+        message = failure(capsys, *command, "--tokenizer-type", *flags)
+        assert "in.jsonl, line 2: the tokenizer fails on this text of 1,100,001 characters" in message
+        assert not list(tmp_path.glob("out*"))

@@ -1,6 +1,5 @@
 """A tokenizer's files can be carried elsewhere, and give the same tokenizer there."""
 
-import base64
 import json
 import shutil
 
@@ -11,7 +10,7 @@ from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.tokenizer import build_tokenizer, tokenizer_files, with_files_in
 from megalite.errors import UserError
 from tests.data.helpers import TEXTS
-from tests.data.test_tokenizer import byte_level_bpe, huggingface_folder
+from tests.data.test_tokenizer import byte_level_bpe, byte_ranks, huggingface_folder
 
 OWN_TOKENIZER = """
 from transformers import PreTrainedTokenizer
@@ -79,9 +78,7 @@ def test_the_files_that_flags_name_are_carried(tmp_path, source, train_sentencep
     assert_carried(TokenizerConfig(vocab_file=vocab, merge_file=merges), source, tmp_path / "b")
 
     source.mkdir()
-    ranks = [{"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode()} for byte in range(256)]
-    (source / "ranks.json").write_text(json.dumps(ranks))
-    config = TokenizerConfig(tokenizer_type="TikTokenizer", tokenizer_model=str(source / "ranks.json"), vocab_size=1256)
+    config = TokenizerConfig(tokenizer_type="TikTokenizer", tokenizer_model=byte_ranks(source), vocab_size=1256)
     assert_carried(config, source, tmp_path / "c")
 
     null = TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=9)

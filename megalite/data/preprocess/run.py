@@ -7,13 +7,15 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
 from megalite.config.preprocess import PreprocessConfig
 from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.indexed_dataset import DatasetWriter, IndexedDataset, open_writers, token_type
-from megalite.data.preprocess.encoder import BatchEncoder
+from megalite.data.preprocess.encoder import BatchEncoder, Documents
 from megalite.data.preprocess.formats import find_inputs, read_batches
+from megalite.data.preprocess.legacy import legacy_difference, spelled_special_ids
 from megalite.data.preprocess.workers import ordered_map
 from megalite.data.provenance import Provenance, write_provenance
 from megalite.data.tokenizer import build_tokenizer
@@ -28,19 +30,22 @@ def preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig, repo
     encoder = BatchEncoder(tokenizer_config, config.json_keys, tokenizer.eod if config.append_eod else None)
     prefixes = [f"{config.output_prefix}_{key}_document" for key in config.json_keys]
     provenance = Provenance.of(tokenizer, config.append_eod)
+    special_ids = spelled_special_ids(tokenizer_config, tokenizer)
     with open_writers(prefixes, token_type(tokenizer.vocab_size)) as writers:
         if config.partitions == 1 or config.keep_sequential_samples:
-            notes = _tokenize(paths, config, encoder, writers, report)
+            notes, spelled = _tokenize(paths, config, encoder, writers, special_ids, report)
         else:
             with tempfile.TemporaryDirectory(suffix=".partial", dir=Path(prefixes[0]).parent) as folder:
                 drafts = [Path(folder, str(number)) for number in range(len(writers))]
                 with open_writers(drafts, writers[0].dtype) as in_order:
-                    notes = _tokenize(paths, config, encoder, in_order, report)
+                    notes, spelled = _tokenize(paths, config, encoder, in_order, special_ids, report)
                 for draft, writer in zip(drafts, writers, strict=True):
                     _deal(IndexedDataset(draft), config.partitions, writer)
     for writer, note in zip(writers, notes, strict=True):
         write_provenance(writer.prefix, provenance)
         report(writer.summary() + note)
+    if difference := legacy_difference(tokenizer_config, spelled):
+        report(difference)
     ends_itself = tokenizer.end_id in (provenance.added_ids or ()) and tokenizer.encode("a")[-1] == tokenizer.end_id
     if ends_itself and config.append_eod:
         report("warning: the tokenizer ends each text with the end token, and --append-eod has added a second one")
@@ -53,10 +58,15 @@ def _tokenize(
     config: PreprocessConfig,
     encoder: BatchEncoder,
     writers: list[DatasetWriter],
+    special_ids: range,
     report: Callable[[str], None],
-) -> list[str]:
-    """Fill one writer for each key. Return for each a remark on its empty and null texts."""
+) -> tuple[list[str], int]:
+    """Fill one writer for each key.
+
+    Return for each a remark on its empty and null texts, and how many of `special_ids` all the texts gave.
+    """
     empties, nulls = [0] * len(writers), [0] * len(writers)
+    spelled = 0
     size = sum(map(os.path.getsize, paths)) or None  # unknown for a pipe
     # A log file gets the bar too, but rarely redrawn.
     interval = 0.2 if os.isatty(2) else 10
@@ -69,13 +79,26 @@ def _tokenize(
                     writers[key].add(documents.tokens, documents.lengths, documents.sizes)
                     empties[key] += documents.sizes.count(0)
                     nulls[key] += documents.nulls
+                    spelled += _count_in_texts(documents, special_ids, encoder.eod)
     for name, writer in zip(encoder.keys, writers, strict=True):
         if not writer.documents:
             raise UserError(f"found no {name!r} to tokenize in {paths[0] if len(paths) == 1 else 'any input file'}")
-    return [
+    notes = [
         (f"; {empty:,} empty" if empty else "") + (f"; skipped {null:,} with null text" if null else "")
         for empty, null in zip(empties, nulls, strict=True)
     ]
+    return notes, spelled
+
+
+def _count_in_texts(documents: Documents, ids: range, eod: int | None) -> int:
+    """Appended end tokens do not count."""
+    if not ids:
+        return 0
+    tokens = np.asarray(documents.tokens)
+    found = int(np.count_nonzero((tokens >= ids.start) & (tokens < ids.stop)))
+    if eod is not None and eod in ids:
+        found -= len(documents.sizes) - documents.sizes.count(0)
+    return found
 
 
 def _deal(dataset: IndexedDataset, piles: int, writer: DatasetWriter) -> None:

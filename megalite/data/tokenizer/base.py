@@ -46,3 +46,8 @@ class Tokenizer:
 def identify(vocabulary: object, end_id: int | None) -> str:
     """Hash what the ids mean. File names, file layout and library versions do not enter."""
     return hashlib.sha256(json.dumps([vocabulary, end_id], sort_keys=True).encode()).hexdigest()
+
+
+def gist(error: BaseException) -> str:
+    """A library's message on one short line."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

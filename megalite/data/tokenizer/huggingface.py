@@ -13,7 +13,7 @@ from typing import Any
 import tokenizers
 
 from megalite.config.tokenizer import TokenizerConfig
-from megalite.data.tokenizer.base import Tokenizer, identify
+from megalite.data.tokenizer.base import Tokenizer, gist, identify
 from megalite.errors import UserError
 
 GPT2_END = "<|endoftext|>"
@@ -30,18 +30,30 @@ HF_FILES = (
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
-def load_gpt2_bpe(vocab_file: str, merge_file: str) -> Tokenizer:
+def load_gpt2_bpe(config: TokenizerConfig) -> Tokenizer:
+    backend = gpt2_backend(config)
+    backend.encode_special_tokens = config.legacy_tokenizer  # as plain text
+    return _wrap(backend, str(config.vocab_file), backend.token_to_id(GPT2_END), pad_id=None, add_special_tokens=False)
+
+
+def gpt2_backend(config: TokenizerConfig) -> tokenizers.Tokenizer:
+    vocab_file, merge_file = str(config.vocab_file), str(config.merge_file)
     for flag, path in (("--vocab-file", vocab_file), ("--merge-file", merge_file)):
         if not Path(path).is_file():
             raise UserError(f"{flag} {path}: no such file")
     try:
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(vocab_file, merge_file))
+        vocabulary, merges = tokenizers.models.BPE.read_file(vocab_file, merge_file)
+        if config.legacy_tokenizer:
+            # Megatron took the first line for a header, and what follows the last newline for nothing.
+            lines = Path(merge_file).read_text(encoding="utf-8").split("\n")[1:-1]
+            merges = [(first, second) for first, second in map(str.split, lines)]
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
     except Exception as error:  # the library raises nothing narrower
         raise UserError(f"{vocab_file} and {merge_file} are not a vocab.json and its merges.txt: {error}") from None
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens([GPT2_END])
-    return _wrap(backend, vocab_file, backend.token_to_id(GPT2_END), pad_id=None, add_special_tokens=False)
+    return backend
 
 
 def load_huggingface(config: TokenizerConfig) -> Tokenizer:
@@ -122,7 +134,7 @@ def find_tokenizer_json(name: str) -> Path:
     except RepositoryNotFoundError:
         cause = "is unknown or private"
     except Exception as error:  # the Hub's client lets those of its HTTP library through
-        cause = f"could not be fetched: {_gist(error)}"
+        cause = f"could not be fetched: {gist(error)}"
         with suppress(ValueError):  # of an invalid name
             cached = try_to_load_from_cache(name, "tokenizer.json")
             if isinstance(cached, str):  # offline, a cache that lacks only optional files still serves
@@ -147,14 +159,14 @@ def add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any])
             options = {option: token[option] for option in ADDED_TOKEN_OPTIONS if option in token}
             backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
             known.add(token["content"])
-    roles = {role: _content(settings[role]) for role in ROLES if settings.get(role)}
+    roles = {role: token_content(settings[role]) for role in ROLES if settings.get(role)}
     extras = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
-    declared = [*roles.values(), *map(_content, extras.values() if isinstance(extras, dict) else extras)]
+    declared = [*roles.values(), *map(token_content, extras.values() if isinstance(extras, dict) else extras)]
     backend.add_special_tokens([token for token in declared if token not in known])
     return {role: backend.token_to_id(token) for role, token in roles.items()}  # type: ignore[misc]
 
 
-def _content(token: str | dict[str, Any]) -> str:
+def token_content(token: str | dict[str, Any]) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
@@ -171,15 +183,15 @@ def _declared_stop_ids(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
 
     Beside the former, config.json may hold a class's default, so only its special tokens count.
     """
-    generation_ids = _eos_ids(folder / "generation_config.json", tokenizer.vocab_size)
-    model_ids = _eos_ids(folder / "config.json", tokenizer.vocab_size)
+    generation_ids = eos_ids(_read_settings(folder / "generation_config.json"), tokenizer.vocab_size)
+    model_ids = eos_ids(_read_settings(folder / "config.json"), tokenizer.vocab_size)
     if generation_ids:
         model_ids = [token for token in model_ids if not tokenizer.decode([token])]
     return (*generation_ids, *model_ids)
 
 
-def _eos_ids(path: Path, vocab_size: int) -> list[int]:
-    declared = _read_settings(path).get("eos_token_id")
+def eos_ids(settings: dict[str, Any], vocab_size: int) -> list[int]:
+    declared = settings.get("eos_token_id")
     listed = declared if isinstance(declared, list) else [declared]
     return [token for token in listed if isinstance(token, int) and 0 <= token < vocab_size]
 
@@ -200,7 +212,7 @@ def auto_tokenizer(config: TokenizerConfig) -> Any:
             trust_remote_code=config.trust_remote_code,
         )
     except Exception as error:
-        raise UserError(f"transformers cannot load the tokenizer {name}: {_gist(error)}") from None
+        raise UserError(f"transformers cannot load the tokenizer {name}: {gist(error)}") from None
 
 
 def _load_with_transformers(config: TokenizerConfig) -> Tokenizer:
@@ -218,7 +230,3 @@ def _load_with_transformers(config: TokenizerConfig) -> Tokenizer:
         pad_id=loaded.pad_token_id,
         identity=identify(vocabulary, end_id),
     )
-
-
-def _gist(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -1,7 +1,9 @@
 """Megatron's TikTokenizer: the special tokens come first, then the ranks of a JSON vocabulary."""
 
 import base64
+import dataclasses
 import json
+from functools import partial
 from pathlib import Path
 
 from megalite.config.tokenizer import TokenizerConfig
@@ -18,17 +20,23 @@ SPECIAL_TOKENS = ("<unk>", "<s>", "</s>", "<mask>", "<pad>", "<cls>", "<sep>")
 VOCAB_SIZE = 2**17
 
 
+def special_tokens(config: TokenizerConfig) -> list[str]:
+    """In the order of their ids. The legacy tokenizer names three, and so has no pad token."""
+    default = SPECIAL_TOKENS[:3] if config.legacy_tokenizer else SPECIAL_TOKENS
+    named = config.tiktoken_special_tokens or default
+    return [*named, *(f"<SPECIAL_{token}>" for token in range(len(named), config.tiktoken_num_special_tokens))]
+
+
 def load_tiktoken(config: TokenizerConfig) -> Tokenizer:
     import tiktoken
 
     path, size = str(config.tokenizer_model), config.vocab_size or VOCAB_SIZE
-    named, reserved = config.tiktoken_special_tokens or SPECIAL_TOKENS, config.tiktoken_num_special_tokens
-    if not len(named) <= reserved <= size - 256:
-        raise UserError(
-            f"--tiktoken-num-special-tokens {reserved} must hold the {len(named)} named tokens, "
-            f"and leave room for the 256 bytes in --vocab-size {size}"
-        )
-    names = [*named, *(f"<SPECIAL_{token}>" for token in range(len(named), reserved))]
+    reserved = config.tiktoken_num_special_tokens
+    if reserved > size - 256:
+        raise UserError(f"--tiktoken-num-special-tokens {reserved} must leave 256 ids of --vocab-size {size} for bytes")
+    names = special_tokens(config)
+    if len(names) > reserved:
+        raise UserError(f"--tiktoken-num-special-tokens {reserved} must hold the {len(names)} named tokens")
     special = {name: token for token, name in enumerate(names)}
     if len(special) < reserved or not special.keys() >= set(SPECIAL_TOKENS[:3]):
         raise UserError("--tiktoken-special-tokens must include <unk> <s> </s>, and name no token twice")
@@ -41,14 +49,16 @@ def load_tiktoken(config: TokenizerConfig) -> Tokenizer:
         mergeable_ranks={piece: token for token, piece in enumerate(pieces, reserved)},
         special_tokens=special,
     )
+    # The legacy tokenizer names some unused ids otherwise. They mean the same, so its identity is the same.
+    usual_names = special_tokens(dataclasses.replace(config, legacy_tokenizer=False))
     return Tokenizer(
         name=path,
         vocab_size=size,
-        encode=lambda text: encoding.encode(text, allowed_special="all"),
+        encode=encoding.encode_ordinary if config.legacy_tokenizer else partial(encoding.encode, allowed_special="all"),
         decode=lambda ids: encoding.decode([int(token) for token in ids if reserved <= token < size]),
         end_id=special["</s>"],
         pad_id=special.get("<pad>"),
-        identity=identify([names, [piece.hex() for piece in pieces]], special["</s>"]),
+        identity=identify([usual_names, [piece.hex() for piece in pieces]], special["</s>"]),
     )
 
 
