@@ -44,7 +44,10 @@ def write_config(family: Family, config: ModelConfig, vocab_size: int, seq_lengt
         **_window_settings(family, config),
         **_expert_settings(family, config),
     }
-    return settings | (_rotary_settings(config) if family.rotary else {"embd_pdrop": config.hidden_dropout})
+    if family.rotary:
+        return settings | _rotary_settings(config)
+    # n_ctx is the older name of n_positions, and the only one that llama.cpp's converter reads.
+    return settings | {"embd_pdrop": config.hidden_dropout, "n_ctx": derived["max_position_embeddings"]}
 
 
 def _obstacles(family: Family, config: ModelConfig) -> Iterator[str]:

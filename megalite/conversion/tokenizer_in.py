@@ -7,8 +7,10 @@ from pathlib import Path
 
 from megalite.config.tokenizer import TokenizerConfig
 from megalite.conversion.config_in import HFModel
+from megalite.conversion.families import Settings
+from megalite.conversion.files import read_json
 from megalite.data.tokenizer import build_tokenizer
-from megalite.data.tokenizer.huggingface import HF_FILES, VOCABULARY_FILES
+from megalite.data.tokenizer.huggingface import HF_FILES, VOCABULARY_FILES, eos_ids
 from megalite.errors import UserError
 
 TOKENIZER_FOLDER = "tokenizer"
@@ -16,12 +18,13 @@ TOKENIZER_FILES = HF_FILES
 
 
 def import_tokenizer(
-    source: Path | None, model: HFModel, draft: Path, root: Path, report: Callable[[str], None]
+    source: Path | None, model: HFModel, draft: Path, root: Path, report: Callable[[str], None], *, wanted: bool = True
 ) -> tuple[TokenizerConfig, str]:
     """Copy the files into `draft`, which will become `root`. Return the flags to store, and the identity."""
-    if source is None or not any((source / file).is_file() for file in VOCABULARY_FILES):
+    if source is None or not wanted or not any((source / file).is_file() for file in VOCABULARY_FILES):
         report("no tokenizer is imported, so the checkpoint names NullTokenizer; give your own tokenizer's flags")
-        return _null_tokenizer(model), ""
+        generation = read_json(source / "generation_config.json") if source else {}
+        return _null_tokenizer(model, generation), ""
     (draft / TOKENIZER_FOLDER).mkdir()
     for file in TOKENIZER_FILES:
         if (source / file).is_file():
@@ -37,10 +40,12 @@ def import_tokenizer(
     return dataclasses.replace(config, tokenizer_model=str(root.resolve() / TOKENIZER_FOLDER)), tokenizer.identity
 
 
-def _null_tokenizer(model: HFModel) -> TokenizerConfig:
-    """With as many ids as the model, and with its end token if config.json names one."""
-    ends = model.settings.get("eos_token_id")
-    end = ends[0] if isinstance(ends, list) and ends else ends
-    if isinstance(end, int) and 0 <= end < model.vocab_size - 1:
-        return TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=model.vocab_size, null_tokenizer_eod_id=end)
-    return TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=model.vocab_size - 1)
+def _null_tokenizer(model: HFModel, generation: Settings) -> TokenizerConfig:
+    """With as many ids as the model, and with the stop ids of its configs. config.json's first ends a document."""
+    declared = eos_ids(model.settings, model.vocab_size) + eos_ids(generation, model.vocab_size)
+    last_id = model.vocab_size - 1
+    end_id, *others = dict.fromkeys(declared or [last_id])
+    config = TokenizerConfig(tokenizer_type="NullTokenizer", null_tokenizer_stop_ids=tuple(others))
+    if end_id == last_id:
+        return dataclasses.replace(config, vocab_size=last_id)
+    return dataclasses.replace(config, vocab_size=model.vocab_size, null_tokenizer_eod_id=end_id)

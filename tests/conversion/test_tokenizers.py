@@ -82,7 +82,8 @@ def test_gpt2s_files_are_exported_and_may_have_moved(tmp_path, capsys):
 
     command = ("convert", "--load", tmp_path / "ours", "--to-hf", tmp_path / "again")
     moved = Path(vocab).rename(tmp_path / "moved.json")
-    assert "--no-tokenizer" in failure(capsys, *command)
+    shutil.rmtree(next((tmp_path / "ours").glob("iter_*/tokenizer")))  # or the checkpoint's own copy would serve
+    assert "give the tokenizer's flags" in failure(capsys, *command)
     assert "another tokenizer" in failure(capsys, *command, "--tokenizer-type", "NullTokenizer", "--vocab-size", 9)
     run(*command, "--vocab-file", moved)
     assert read(tmp_path / "again" / "tokenizer.json") == read(tmp_path / "hf" / "tokenizer.json")
@@ -114,7 +115,12 @@ LLAMA2 |= {"remove_extra_whitespaces": False, "split_digits": True}
 
 def test_a_sentencepiece_model_is_exported(tmp_path):
     model = trained_sentencepiece(tmp_path, **LLAMA2)
-    assert exported(tmp_path, tokenizer_type="Llama2Tokenizer", tokenizer_model=model).bos_token_id == 1
+    theirs = exported(tmp_path, tokenizer_type="Llama2Tokenizer", tokenizer_model=model)
+    assert theirs.bos_token is None  # the data has none, and lm-evaluation-harness would condition on it
+    # llama.cpp takes the scores from this file, and the two switches from the settings.
+    assert (tmp_path / "hf" / "tokenizer.model").read_bytes() == Path(model).read_bytes()
+    settings = read(tmp_path / "hf" / "tokenizer_config.json")
+    assert (settings["add_bos_token"], settings["add_prefix_space"]) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +135,10 @@ def test_a_sentencepiece_model_is_exported(tmp_path):
 def test_sentencepieces_own_settings_are_followed(tmp_path, options):
     model = trained_sentencepiece(tmp_path, **options)
     config = TokenizerConfig(tokenizer_type="SentencePieceTokenizer", tokenizer_model=model)
-    export_tokenizer(config, 400, "", pytest.fail).write(tmp_path)
+    lines = []
+    export_tokenizer(config, 400, "", lines.append).write(tmp_path)
+    assert lines and all("llama.cpp" in line for line in lines)  # which has neither unigram nor NFKC
+    assert (tmp_path / "tokenizer.model").exists() == (options["model_type"] == "bpe")
     assert_same_ids(tmp_path, build_tokenizer(config))
 
 
@@ -144,6 +153,7 @@ def test_a_tiktoken_vocabulary_is_exported(tmp_path, pattern):
     sizes = {"tiktoken_num_special_tokens": 10, "vocab_size": 10 + len(entries) - 1}  # the last piece is left out
     theirs = exported(tmp_path, tokenizer_type="TikTokenizer", tokenizer_model=file, tiktoken_pattern=pattern, **sizes)
     assert theirs("<s><SPECIAL_9>").input_ids == [1, 9]
+    assert theirs.bos_token is None
 
 
 def test_an_imported_tokenizer_serves_after_both_folders_have_moved(tmp_path, capsys):
