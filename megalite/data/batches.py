@@ -75,7 +75,6 @@ class Collator:
         loss_mask = ~is_eod if config.eod_mask_loss else np.ones_like(is_eod)
         if self._pad is not None:
             loss_mask &= labels != self._pad
-            tokens[tokens == self._pad] = labels[labels == self._pad] = 0
 
         arrays = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": positions}
         if config.reset_attention_mask or self._apart:

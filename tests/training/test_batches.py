@@ -25,11 +25,11 @@ def test_masks_and_positions_are_megatrons(llama):
     assert batch["document_offsets"].tolist() == [0, 1, 4, 5, 7, 14, 21]
 
 
-def test_padding_has_no_loss_and_becomes_id_zero(gpt2):
+def test_padding_has_no_loss_and_keeps_its_id(gpt2):
     batch = Collator(gpt2.plus("--seq-length 7").config, SimpleNamespace(eod=99, pad=8))(SAMPLES)
     assert (~batch["loss_mask"]).nonzero().tolist() == [[0, 5], [1, 6]]
-    assert (batch["tokens"][2, 0], batch["labels"][1, 6]) == (0, 0)
-    assert SAMPLES[2][0] == 8
+    assert batch["tokens"].tolist() == [sample[:-1].tolist() for sample in SAMPLES]
+    assert batch["labels"].tolist() == [sample[1:].tolist() for sample in SAMPLES]
 
 
 def test_batches_are_read_ahead_on_another_thread_and_errors_come_at_their_step(gpt2):

@@ -61,12 +61,15 @@ def test_inter_document_masking_needs_no_end_tokens(capsys, positions):
     assert masked == losses(capsys, job, resets) != losses(capsys, job)
 
 
-def test_the_null_tokenizers_pad_id_counts_as_nothing(capsys):
-    def loss(pad, *flags):
-        write_dataset("padded", [[1, 2, pad, pad, 3]] * 50, 1500)
-        return losses(capsys, "--train-data-path padded", *flags)
+def test_a_pad_token_is_read_by_the_model_and_not_predicted(capsys):
+    def first_loss(document, *flags):
+        write_dataset("padded", [document] * 50, 1500)
+        return losses(capsys, "--train-data-path padded --init-method-std 0.5", *flags)[1]
 
-    assert loss(7, "--null-tokenizer-pad-id 7") == loss(8, "--null-tokenizer-pad-id 8") != loss(0)
+    # Every sample is 7 1 2 3 7 1 2 3 7. Both flags leave out the two labels that follow a 3.
+    padded = first_loss([7, 1, 2, 3], "--null-tokenizer-pad-id 7")
+    assert padded == first_loss([7, 1, 2, 3], "--eod-mask-loss --null-tokenizer-eod-id 3 --padded-vocab-size 1500")
+    assert padded != first_loss([7, 1, 2, 3])
 
 
 def test_an_evaluation_needs_no_training_data(capsys):
