@@ -59,7 +59,10 @@ class Planner:
             return followed_at(consumed, taken), changes + [REPEATS] * repeating
         if last.cycle:
             end = last.cycle_end(consumed)
-            return followed_at(end, last.size) if needed > end else plan, []
+            # A run that ends within a round of microbatches is laid out to read on into the next cycle.
+            if needed <= max(end, last.start + last.wanted):
+                return plan, []
+            return followed_at(end, last.size), []
         self._check_enough(needed - last.start)
         return Plan(plan.streams, (*plan.phases[:-1], replace(last, size=max(last.size, needed - last.start)))), []
 

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -34,6 +34,7 @@ class Reading:
     samples: list  # tuples of input ids, in the order read
     run: RunRecord  # what a checkpoint after them would hold
     said: str
+    validated: list = field(default_factory=list)  # the samples of the validations
 
 
 def read(flags, steps, after=None, dp=1, dataset=None):
@@ -45,9 +46,13 @@ def read(flags, steps, after=None, dp=1, dataset=None):
     setup = Setup(config, MPU(Layout(), 0, torch.device("cpu")), build_tokenizer(config.tokenizer), 1500)
     data = open_data(setup, config, job.recipe, 1500, resumed, said.append)
     start = resumed.progress if resumed else Progress()
+    validated = []
     for _ in range(steps):
         for batch in data.train.load(start.consumed_train_samples + len(samples)):
             samples += map(tuple, batch.tensors["tokens"].tolist())
+        if config.run.eval_interval == config.run.eval_iters == 1:
+            for batch in data.valid.load(start.consumed_valid_samples + len(validated)):
+                validated += map(tuple, batch.tensors["tokens"].tolist())
     data.close()
     consumed = start.consumed_train_samples + len(samples)
     run = RunRecord(
@@ -56,10 +61,14 @@ def read(flags, steps, after=None, dp=1, dataset=None):
         tokenizer="",
         schedule={},
         train_samples=config.train_samples,
-        progress=Progress(iteration=start.iteration + steps, consumed_train_samples=consumed),
+        progress=Progress(
+            iteration=start.iteration + steps,
+            consumed_train_samples=consumed,
+            consumed_valid_samples=start.consumed_valid_samples + len(validated),
+        ),
         data=json.loads(json.dumps(data.record)),
     )
-    return Reading(samples, run, "\n".join(said))
+    return Reading(samples, run, "\n".join(said), validated)
 
 
 def as_megatrons(reading, dp=1):

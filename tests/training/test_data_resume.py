@@ -79,6 +79,21 @@ def test_the_cyclic_order_outlasts_two_reshards(saved, sharding):
     assert read(f"{flags} --cyclic-layout 3 2", 8).samples == expected
 
 
+@ORIGINS
+@pytest.mark.parametrize("data", ["a", "1 a", "1 a 2 b", "a b"])
+@pytest.mark.parametrize("sharding", ["", "--no-data-sharding"])
+def test_a_cyclic_run_that_ends_within_a_round_reads_the_same_after_every_resume(saved, data, sharding):
+    """A round is 4 x 2 samples and a step 4, so the run ends half way through its third round."""
+    flags = f"--train-data-path {data} --valid-data-path {data} {CYCLIC} {sharding} --global-batch-size 4"
+    flags += " --train-iters 5 --eval-iters 1 --eval-interval 1"
+    whole = read(f"{flags} --cyclic-layout 4 2", 5)
+    for stop in range(1, 5):
+        first = read(f"{flags} --cyclic-layout 4 2", stop)
+        rest = read(flags, 5 - stop, saved(first, 4), dp=1 + stop % 2)
+        assert first.samples + rest.samples == whole.samples
+        assert first.validated + rest.validated == whole.validated
+
+
 def test_a_cyclic_run_can_be_lengthened_but_not_blended_anew_within_a_cycle():
     flags = f"--train-data-path 1 a 1 b {CYCLIC} --train-iters 4"
     first = read(flags, 2, dp=2)
