@@ -1,4 +1,4 @@
-"""Preprocessing against the bare tokenizer, and indices at real size: python -m benchmarks.data [--indices]
+"""Preprocessing against the bare tokenizer, and indices at real size: python -m benchmarks.data [--help]
 
 The sides take turns, so a drift in the machine's speed hits both alike. Memory is read from /proc, so it needs Linux.
 """
@@ -33,12 +33,16 @@ from megalite.config.data import DataConfig
 from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.cache import _read
 from megalite.data.indexed_dataset import HEADER, MAGIC
+from megalite.data.progress import BuildProgress
 from megalite.data.sources import normalized
-from megalite.data.splits import build_splits
+from megalite.data.splits import Corpora
 from megalite.data.tokenizer import build_tokenizer
 
 SPAWN = multiprocessing.get_context("spawn")
 SEQ_LENGTH, VOCAB, CORPORA = 2048, 50_000, 300
+LONG_RUN_SAMPLES = 500_000 * 4096
+LONG_RUN_DOCUMENTS = 10**9
+SAMPLES_READ = 2000
 
 
 @dataclass
@@ -160,16 +164,35 @@ def invent_corpus(prefix: Path, count: int, seed: int) -> None:
         tokens.truncate(ends[-1])
 
 
-def start_rank(words: tuple[str, ...], samples: int) -> tuple[Cost, float]:
-    """What a rank does with --train-data-path, and the private memory that it keeps."""
+def start_rank(words: tuple[str, ...], samples: int) -> tuple[Cost, str]:
+    """What a rank does with --train-data-path, and a remark on its progress, its memory and its reading."""
     tokenizer = build_tokenizer(TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=VOCAB - 1))
     config = DataConfig(seq_length=SEQ_LENGTH, train_data_path=words)
+    beats = [time.thread_time()]
+    progress = BuildProgress(heartbeat=lambda: beats.append(time.thread_time()), interval=0.01)
     with measured(os.getpid()) as cost:
-        train, _, _ = build_splits(
-            config, tokenizer, seed=1, sizes=(samples, 0, 0), vocab_size=VOCAB, report=lambda line: None
-        )
-        assert train is not None and len(train[samples - 1]) == SEQ_LENGTH + 1
-    return cost, private_mib(os.getpid())
+        corpora = Corpora(config, tokenizer, (samples, 0, 0), VOCAB, lambda line: None, progress=progress)
+        plan = corpora.planner(0, 1, None).fresh()
+        (train,) = corpora.build(0, plan, plan.phases)
+        assert len(train[samples - 1]) == SEQ_LENGTH + 1
+    beats.append(time.thread_time())
+    progress.close()
+    kept = private_mib(os.getpid())
+    for _ in range(2):  # the second time from the page cache
+        started = time.thread_time()
+        for index in range(SAMPLES_READ):
+            train[index % samples]
+        microseconds = 1e6 * (time.thread_time() - started) / SAMPLES_READ
+    silence = np.diff(beats).max()
+    return cost, f"keeps {kept:,.0f} MiB; at most {silence:.1f} s without progress; {microseconds:.0f} us a sample"
+
+
+def start_node(title: str, data: Path, words: tuple[str, ...], samples: int) -> None:
+    print(title)
+    for rank in ("the first rank, which builds", "each other rank, which maps"):
+        show(rank, *in_new_process(start_rank, words, samples))
+    size = sum(entry.stat().st_size for entry in data.glob("megalite-cache/*"))
+    print(f"  the index has {size / 2**20:,.0f} MiB")
 
 
 def compare_blend(entry: Path, weights: np.ndarray) -> tuple[Cost, bool]:
@@ -198,19 +221,19 @@ def indices(folder: Path, count: int) -> None:
     for number in range(CORPORA):
         invent_corpus(blend / str(number), count // CORPORA // 10, number)
     words = tuple(word for number, weight in enumerate(weights) for word in (str(weight), str(blend / str(number))))
-    for title, data, paths, samples in [
-        (f"one epoch of {count:,} documents", one, (str(one / "a"),), count * 990 // SEQ_LENGTH),
-        (f"{count:,} samples from a blend of {CORPORA} corpora", blend, words, count),
-    ]:
-        print(title)
-        for rank in ("the first rank, which builds", "each other rank, which maps"):
-            cost, kept = in_new_process(start_rank, paths, samples)
-            size = sum(entry.stat().st_size for entry in data.glob("megalite-cache/*")) / 2**20
-            show(rank, cost, f"keeps {kept:,.0f} MiB; the index has {size:,.0f} MiB")
+    start_node(f"one epoch of {count:,} documents", one, (str(one / "a"),), count * 990 // SEQ_LENGTH)
+    start_node(f"{count:,} samples from a blend of {CORPORA} corpora", blend, words, count)
     cost, same = in_new_process(compare_blend, next(blend.glob("megalite-cache/blend-*")), weights)
     show("Megatron's C++, interleaving only", cost, "the same order" if same else "ANOTHER ORDER")
     if not same:
         raise SystemExit(1)
+
+
+def long_run(folder: Path, share: float) -> None:
+    """One corpus, which is the worst case for memory: a blend's corpora are ordered one at a time."""
+    samples, count = round(share * LONG_RUN_SAMPLES), round(share * LONG_RUN_DOCUMENTS)
+    in_new_process(invent_corpus, folder / "a", count, 0)
+    start_node(f"{samples:,} samples from {count:,} documents", folder, (str(folder / "a"),), samples)
 
 
 def main() -> None:
@@ -219,10 +242,19 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, help="of the larger input (125 for each worker)")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--indices", type=float, nargs="?", const=1e8, help="instead, index this many (1e8)")
+    parser.add_argument(
+        "--long-run",
+        type=float,
+        nargs="?",
+        const=0.1,
+        help="instead, index this share of 500,000 x 4,096 samples (0.1)",
+    )
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if flags.indices:
             indices(Path(folder), int(flags.indices))
+        elif flags.long_run:
+            long_run(Path(folder), flags.long_run)
         else:
             preprocessing(Path(folder), flags.megabytes or 125 * flags.workers, flags.workers, flags.rounds)
 

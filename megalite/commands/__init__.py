@@ -14,6 +14,7 @@ COMMANDS = {
     "plan": "rank the layouts that fit a cluster by their predicted step time",
     "preprocess": "tokenize JSON Lines, Parquet or text into .bin and .idx files",
     "merge": "join several .bin and .idx datasets into one",
+    "index": "build a job's sample indices beforehand, from its own flags",
     "generate": "sample text from a checkpoint",
     "inspect": "describe a dataset or a checkpoint, or show the text that a step trained on",
     "convert": "import a Hugging Face model, or export a checkpoint as one",

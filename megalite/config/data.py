@@ -33,7 +33,7 @@ class DataConfig:
     mock_data: bool = flag(False, "train on generated tokens", resume="checked")
     data_cache_path: str | None = flag(None, "folder for sample indices", resume="free")
     no_mmap_bin_files: bool = flag(
-        False, "read .bin files with system calls, not through a mapping", replaceable=True, resume="free"
+        False, "always so: .bin and .idx files are read with pread, not mapped", replaceable=True, resume="free"
     )
     mid_level_dataset_surplus: float = flag(
         0.005, "a corpus is ordered for this much over its share", at_least=0, resume="checked"

@@ -84,19 +84,29 @@ class Collator:
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
+def reader_thread(device: torch.device) -> ThreadPoolExecutor:
+    # A thread that pins memory would otherwise open a context on GPU 0.
+    choose_device = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
+    return ThreadPoolExecutor(1, "batches", choose_device)
+
+
 class BatchLoader:
     """A step reads the samples [consumed, consumed + global batch) in every layout, so that count is all its state."""
 
     def __init__(
-        self, samples: Dataset, collate: Collator, config: Config, mpu: MPU, sizes: BatchSizes | None = None
+        self,
+        samples: Dataset,
+        collate: Collator,
+        config: Config,
+        mpu: MPU,
+        sizes: BatchSizes | None = None,
+        thread: ThreadPoolExecutor | None = None,
     ) -> None:
-        """Without `sizes`, every step has the full global batch, as in an evaluation."""
+        """Without `sizes`, every step has the full global batch, as in an evaluation. Loaders may share a `thread`."""
         self._sizes = sizes or BatchSizes.constant(config.global_batch_size)
         self._samples, self._collate, self._config, self._mpu = samples, collate, config, mpu
         self._ahead: dict[int, Future[list[Microbatch]]] = {}
-        # A thread that pins memory would otherwise open a context on GPU 0.
-        choose_device = (lambda: torch.cuda.set_device(mpu.device)) if mpu.device.type == "cuda" else None
-        self._thread = ThreadPoolExecutor(1, "batches", choose_device)
+        self._thread = thread or reader_thread(mpu.device)
 
     def __len__(self) -> int:
         return len(self._samples)

@@ -24,11 +24,11 @@ def differences(
             change, repeats = ("brought back {}", False) if member is not None else _arrival(plan, part, seq_length)
             arrivals.setdefault(change, []).append(part.corpus.prefix)
             repeating |= repeats
-    changes += [change.format(_listed(names)) for change, names in arrivals.items()]
+    changes += [change.format(some_of(names)) for change, names in arrivals.items()]
 
     remaining = {part.corpus.fingerprint for part in parts} | {part.place for part in parts}
     if dropped := [stream.prefix for stream in before if not {stream.content, stream.prefix} & remaining]:
-        changes.append(f"dropped {_listed(dropped)}")
+        changes.append(f"dropped {some_of(dropped)}")
     was, now = dict(zip(last.members, last.shares, strict=True)), dict(zip(members, shares, strict=True))
     if not changes and not all(math.isclose(share, now.get(member, 0)) for member, share in was.items()):
         changes.append("the blend's weights changed")
@@ -69,5 +69,5 @@ def refuse_repeats(changes: Sequence[str], refused: bool) -> None:
         )
 
 
-def _listed(names: Sequence[str]) -> str:
+def some_of(names: Sequence[str]) -> str:
     return ", ".join(names[:NAMED]) + (f" and {len(names) - NAMED:,} more" if len(names) > NAMED else "")

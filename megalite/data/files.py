@@ -1,10 +1,12 @@
 """Mapping files into memory, and replacing them so that nobody sees them half written."""
 
+import ctypes
 import mmap
 import os
 import signal
 import threading
 import uuid
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -17,12 +19,28 @@ from megalite.errors import UserError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
 
 def map_file(path: Path) -> np.ndarray:
-    """The file's bytes, read-only. The mapping lives as long as any view of it."""
+    """The file's bytes, read-only. The mapping lives as long as any view of it.
+
+    It holds no descriptor. Python's own mmap holds one before 3.13, and a blend can have thousands of mappings.
+    """
     with path.open("rb") as file:
-        empty = os.fstat(file.fileno()).st_size == 0  # mmap refuses an empty file
-        return np.frombuffer(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        size = os.fstat(file.fileno()).st_size
+        if not size:  # mmap refuses an empty file
+            return np.frombuffer(b"", np.uint8)
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == -1:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), str(path))
+    mapping = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(mapping, _libc.munmap, address, size).atexit = False  # a thread may read until the very end
+    return np.frombuffer(memoryview(mapping).toreadonly(), np.uint8)
 
 
 @contextmanager

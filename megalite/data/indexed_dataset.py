@@ -18,11 +18,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megalite.data.files import Staging, map_file
+from megalite.data.files import Staging
+from megalite.data.open_files import DataFile, FileArray, OpenFiles, in_chunks
 from megalite.errors import UserError
 
 Prefix = str | os.PathLike[str]
@@ -41,44 +43,95 @@ def token_type(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size < 65500 else "<i4")
 
 
-class IndexedDataset:
-    """A checked, memory-mapped dataset. Item i is a read-only view of the tokens of sequence i."""
+class _DocumentTable(NamedTuple):
+    bounds: np.ndarray
+    unplaced: int  # sequences at the end that the stored table left out
 
-    def __init__(self, prefix: Prefix) -> None:
+
+class IndexedDataset:
+    """A checked dataset, read from its files on demand. Item i is a read-only array of the tokens of sequence i."""
+
+    def __init__(self, prefix: Prefix, files: OpenFiles | None = None) -> None:
+        """Datasets that are open at the same time share `files`."""
         self.prefix = os.fspath(prefix)
         if self.prefix.endswith((".bin", ".idx")) and not os.path.exists(f"{self.prefix}.idx"):
             self.prefix = self.prefix[: -len(".bin")]
         self.idx_path, self.bin_path = Path(f"{self.prefix}.idx"), Path(f"{self.prefix}.bin")
         self._require_files()
-        self._map_index()
-        self._map_tokens()
+        files = files or OpenFiles()
+        self.idx_file = DataFile(self.idx_path, files)
+        self.bin_file = DataFile(self.bin_path, files)
+        self._open_index()
+        self._open_tokens()
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, sequence: int) -> np.ndarray:
-        start = self.offsets.item(sequence) // self.dtype.itemsize
-        return self.tokens[start : start + self.lengths.item(sequence)]
+        if not 0 <= sequence < len(self):
+            raise IndexError(sequence)
+        return self.read([sequence])[0]
+
+    def read(self, sequences: Sequence[int], start: int = 0, stop: int | None = None) -> list[np.ndarray]:
+        """The tokens of some sequences: of the first from `start` on, and of the last up to `stop`."""
+        count, width = len(self), self.dtype.itemsize
+        spans = []
+        # The sequences lie back to back, so each ends where the next begins.
+        for offsets in self.offsets.gather([(sequence, min(sequence + 2, count)) for sequence in sequences]):
+            begin, *following = offsets.tolist()
+            end = following[0] if following else self.bin_file.size
+            spans.append((begin // width, end // width))
+        if stop is not None:  # first, since both cuts may fall in the same sequence
+            spans[-1] = (spans[-1][0], min(spans[-1][0] + stop, spans[-1][1]))
+        spans[0] = (spans[0][0] + start, spans[0][1])
+        return self.tokens.gather(spans)
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of every length and of evenly spread tokens. Checkpoints store it, so its definition cannot change."""
-        digest, step = hashlib.sha256(self.lengths.view(np.uint8).data), max(len(self.tokens) // PROBES, PROBE_TOKENS)
+        digest = hashlib.sha256()
+        for lengths in in_chunks(self.lengths):
+            digest.update(lengths.data)
+        step = max(len(self.tokens) // PROBES, PROBE_TOKENS)
         for start in range(0, len(self.tokens), step):
             digest.update(self.tokens[start : start + PROBE_TOKENS].astype("<i8").data)
         return digest.hexdigest()[:24]
 
-    @cached_property
+    @property
     def document_bounds(self) -> np.ndarray:
-        """Document d is the sequences from bounds[d] up to bounds[d + 1]. Checked here, as training never needs it."""
-        bounds = self._bounds
-        if not bounds.size or bounds[0] != 0 or bounds[-1] != len(self) or (bounds[1:] < bounds[:-1]).any():
-            raise UserError(f"{self.idx_path} is damaged: its documents do not cover its sequences")
-        return bounds
+        """Document d is the sequences from bounds[d] up to bounds[d + 1].
+
+        Each sequence that a stale table does not place is a document, as it is to training, which needs no table.
+        """
+        if self._document_table is None:
+            raise UserError(f"{self.idx_path} is damaged: its documents name sequences that it does not have")
+        return self._document_table.bounds
+
+    @property
+    def stale_table_note(self) -> str | None:
+        if self._document_table is None or not self._document_table.unplaced:
+            return None
+        return (
+            f"the document table of {self.idx_path} is stale, as after a merge by GPT-NeoX or NeMo; "
+            f"each of the {self._document_table.unplaced:,} sequences that it does not place counts as a document"
+        )
 
     def locate(self, sequence: int) -> str:
         """Name the file and the document that hold a sequence."""
-        return f"{self.bin_path}, document {np.searchsorted(self._bounds, sequence, side='right') - 1}"
+        if self._document_table is None:
+            return f"{self.bin_path}, sequence {sequence}"
+        return f"{self.bin_path}, document {np.searchsorted(self.document_bounds, sequence, side='right') - 1}"
+
+    @cached_property
+    def _document_table(self) -> _DocumentTable | None:
+        """None if it is damaged."""
+        stored = self._stored_bounds[:]
+        if stored.size and (stored.min() < 0 or stored.max() > len(self)):
+            return None
+        if not stored.size or stored[0] != 0 or (stored[1:] < stored[:-1]).any():  # as when tables are joined unshifted
+            stored = np.zeros(1, np.int64)
+        placed = int(stored[-1])
+        return _DocumentTable(np.append(stored, np.arange(placed + 1, len(self) + 1)), len(self) - placed)
 
     def _require_files(self) -> None:
         missing = [str(path) for path in (self.bin_path, self.idx_path) if not path.is_file()]
@@ -90,30 +143,30 @@ class IndexedDataset:
             hint = f"; did you mean {nearby[0].with_suffix('')}?" if nearby else ""
             raise UserError(f"cannot find {' and '.join(missing)}{hint}")
 
-    def _map_index(self) -> None:
-        raw = map_file(self.idx_path)
-        self.dtype, sequences, bounds = _read_header(self.idx_path, raw[: HEADER.size].tobytes())
+    def _open_index(self) -> None:
+        file = self.idx_file
+        (header,) = file.read([(0, min(HEADER.size, file.size))])
+        self.dtype, sequences, bounds = _read_header(self.idx_path, header)
         size = HEADER.size + 12 * sequences + 8 * bounds
-        if len(raw) not in (size, size + sequences):
-            fault = "truncated" if len(raw) < size else "damaged"
-            raise UserError(f"{self.idx_path} is {fault}: it has {len(raw):,} bytes, and its header implies {size:,}")
-        self.lengths = np.frombuffer(raw, "<i4", sequences, HEADER.size)
-        self.offsets = np.frombuffer(raw, "<i8", sequences, HEADER.size + 4 * sequences)
-        self._bounds = np.frombuffer(raw, "<i8", bounds, HEADER.size + 12 * sequences)
-        self.modes = raw[size:].view(np.int8) if len(raw) == size + sequences else None
+        if file.size not in (size, size + sequences):
+            fault = "truncated" if file.size < size else "damaged"
+            raise UserError(f"{self.idx_path} is {fault}: it has {file.size:,} bytes, and its header implies {size:,}")
+        self.lengths = FileArray(file, np.dtype("<i4"), sequences, HEADER.size)
+        self.offsets = FileArray(file, np.dtype("<i8"), sequences, HEADER.size + 4 * sequences)
+        self._stored_bounds = FileArray(file, np.dtype("<i8"), bounds, HEADER.size + 12 * sequences)
+        self.modes = FileArray(file, np.dtype("i1"), sequences, size) if file.size == size + sequences else None
 
-    def _map_tokens(self) -> None:
+    def _open_tokens(self) -> None:
         size = 0
-        for start in range(0, len(self), CHUNK):
-            lengths = self.lengths[start : start + CHUNK]
+        for lengths, stored_offsets in zip(in_chunks(self.lengths), in_chunks(self.offsets), strict=True):
             offsets, size = _byte_offsets(lengths, self.dtype, size)
-            if lengths.min() < 0 or not np.array_equal(offsets, self.offsets[start : start + CHUNK]):
+            if lengths.min() < 0 or not np.array_equal(offsets, stored_offsets):
                 raise UserError(f"{self.idx_path} is damaged: its lengths and offsets disagree")
-        raw = map_file(self.bin_path)
-        if len(raw) != size:
-            fault = "is truncated" if len(raw) < size else "belongs to another index"
-            raise UserError(f"{self.bin_path} {fault}: it has {len(raw):,} bytes, and its .idx describes {size:,}")
-        self.tokens = raw.view(self.dtype)
+        file = self.bin_file
+        if file.size != size:
+            fault = "is truncated" if file.size < size else "belongs to another index"
+            raise UserError(f"{self.bin_path} {fault}: it has {file.size:,} bytes, and its .idx describes {size:,}")
+        self.tokens = FileArray(file, self.dtype, size // self.dtype.itemsize)
 
 
 def _read_header(path: Path, header: bytes) -> tuple[np.dtype, int, int]:
@@ -150,11 +203,15 @@ class DatasetWriter:
             for _ in range(3)
         )
 
-    def add(self, tokens: ArrayLike, lengths: ArrayLike, document_sizes: ArrayLike, modes: ArrayLike = ()) -> None:
+    def add(
+        self, tokens: ArrayLike | FileArray, lengths: ArrayLike, document_sizes: ArrayLike, modes: ArrayLike = ()
+    ) -> None:
         """Append documents, given their tokens, the tokens in each sequence and the sequences in each document."""
-        tokens, lengths, document_sizes = np.asarray(tokens), np.asarray(lengths), np.asarray(document_sizes)
-        for start in range(0, len(tokens), CHUNK):
-            self._bin.write(self._narrow(tokens[start : start + CHUNK], self.dtype, "token id").data)
+        if not isinstance(tokens, FileArray):
+            tokens = np.asarray(tokens)
+        lengths, document_sizes = np.asarray(lengths), np.asarray(document_sizes)
+        for chunk in in_chunks(tokens):
+            self._bin.write(self._narrow(chunk, self.dtype, "token id").data)
         self._lengths.write(self._narrow(lengths, np.dtype("<i4"), "sequence length").data)
         self._bounds.write((self.sequences + np.cumsum(document_sizes, dtype="<i8")).data)
         self._modes.write(np.asarray(modes, np.int8).tobytes())

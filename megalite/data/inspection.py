@@ -17,9 +17,11 @@ QUANTILES = {"shortest": 0, "10%": 0.1, "median": 0.5, "90%": 0.9, "99%": 0.99, 
 
 
 def describe_dataset(dataset: IndexedDataset) -> Iterator[str]:
-    sizes, lengths = np.diff(dataset.document_bounds), dataset.lengths
+    sizes, lengths = np.diff(dataset.document_bounds), dataset.lengths[:]
     yield f"dataset: {dataset.prefix}"
     yield f"documents: {len(sizes):,}, in {len(dataset):,} sequences; {np.count_nonzero(sizes == 0):,} have none"
+    if note := dataset.stale_table_note:
+        yield f"warning: {note}"
     yield f"tokens: {len(dataset.tokens):,} of type {dataset.dtype.name}"
     if len(dataset):
         values = np.quantile(lengths, list(QUANTILES.values()), method="inverted_cdf")

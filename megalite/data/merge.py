@@ -21,8 +21,10 @@ def merge(config: MergeConfig, report: Callable[[str], None]) -> None:
     provenance = _shared_provenance(prefixes, config.allow_tokenizer_mismatch)
     with open_writers([config.output_prefix], dtype) as (writer,):
         for dataset in map(IndexedDataset, tqdm(prefixes, desc="merging", unit="dataset", delay=0.5)):
-            modes = () if dataset.modes is None else dataset.modes
-            writer.add(dataset.tokens, dataset.lengths, np.diff(dataset.document_bounds), modes)
+            modes = () if dataset.modes is None else dataset.modes[:]
+            writer.add(dataset.tokens, dataset.lengths[:], np.diff(dataset.document_bounds), modes)
+            if note := dataset.stale_table_note:
+                report(f"warning: {note}")
     if provenance:
         write_provenance(writer.prefix, provenance)
     report(f"{writer.summary()} of type {dtype.name}, from {len(prefixes):,} datasets")

@@ -1,5 +1,7 @@
 """Megatron's --mock-data."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 
@@ -17,6 +19,13 @@ class MockCorpus:
 
     def __getitem__(self, sequence: int) -> np.ndarray:
         return np.append(self._counting[: self.lengths[sequence] - 1], self._eod)
+
+    def read(self, sequences: Sequence[int], start: int = 0, stop: int | None = None) -> list[np.ndarray]:
+        """As `IndexedDataset.read`."""
+        pieces = [self[sequence] for sequence in sequences]
+        pieces[-1] = pieces[-1][:stop]
+        pieces[0] = pieces[0][start:]
+        return pieces
 
     def locate(self, sequence: int) -> str:
         return f"mock data, document {sequence}"

@@ -42,10 +42,7 @@ class CorpusSamples:
         sample = self.order.shuffle_index.item(index)
         (first, start), (last, end) = self.order.sample_index[sample : sample + 2].tolist()
         sequences = self.order.document_index[first : last + 1].tolist()
-        pieces = [self.corpus[sequence] for sequence in sequences]
-        pieces[-1] = pieces[-1][: end + 1]  # the end first, since both cuts may fall in the same piece
-        pieces[0] = pieces[0][start:]
-        return sequences, pieces
+        return sequences, self.corpus.read(sequences, start, end + 1)
 
     def __getitem__(self, index: int) -> np.ndarray:
         sequences, pieces = self.pieces(index)

@@ -11,6 +11,7 @@ import numpy as np
 from megalite.config.data import DEFAULT_SPLIT, PER_SPLIT_PATHS, DataConfig, parse_blend, parse_split
 from megalite.config.flags import flag_name, refuse
 from megalite.data.indexed_dataset import IndexedDataset
+from megalite.data.open_files import in_chunks
 from megalite.data.samples import Corpus
 from megalite.errors import UserError
 
@@ -96,10 +97,11 @@ def cut_parts(source: Source, corpora: Mapping[str, Corpus], config: DataConfig)
     parts = []
     for corpus in (corpora[prefix] for prefix in source.prefixes):
         start, stop = (round(fraction * len(corpus)) for fraction in source.share)
-        parts.append(Part(corpus, range(start, stop), int(corpus.lengths[start:stop].sum(dtype=np.int64))))
-        if not corpus.lengths.any():
+        tokens = sum(int(lengths.sum(dtype=np.int64)) for lengths in in_chunks(corpus.lengths, range(start, stop)))
+        parts.append(Part(corpus, range(start, stop), tokens))
+        if not tokens and not any(lengths.any() for lengths in in_chunks(corpus.lengths)):
             raise UserError(f"{corpus.prefix} holds no tokens, so it cannot be {source.name} data")
-        if not parts[-1].tokens:
+        if not tokens:
             raise UserError(
                 f"--split {config.split or DEFAULT_SPLIT} leaves no {source.name} tokens in {corpus.prefix} "
                 f"({stop - start:,} of its {len(corpus):,} documents); raise that share"

@@ -1,29 +1,25 @@
 """From the data flags to the training, validation and test samples, in Megatron's order."""
 
-import resource
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-
-import numpy as np
 
 from megalite.config.data import DataConfig
 from megalite.config.flags import refuse
-from megalite.data.blending import interleave
-from megalite.data.cache import IndexCache
+from megalite.data.builder import SampleBuilder
+from megalite.data.cache import Entry, IndexCache
 from megalite.data.indexed_dataset import IndexedDataset
 from megalite.data.mock import MockCorpus
-from megalite.data.plan import Cycle, Phase, Plan, Stream
+from megalite.data.open_files import DataFile, OpenFiles
+from megalite.data.plan import Cycle, Phase, Plan
 from megalite.data.planner import Planner
+from megalite.data.progress import BuildProgress
 from megalite.data.provenance import check_provenance
-from megalite.data.sample_order import CHUNK, SampleOrder, build_order
-from megalite.data.samples import BlendedSamples, ChainedSamples, Corpus, CorpusSamples, Samples
-from megalite.data.sources import Part, cut_parts, find_source, folder_of, with_listed_paths
+from megalite.data.samples import Corpus, Samples
+from megalite.data.sources import Part, cut_parts, find_source, with_listed_paths
 from megalite.data.token_check import SCAN_BYTES, scan_tokens
 from megalite.data.tokenizer import Tokenizer
-from megalite.errors import Report, UserError
+from megalite.errors import PeerError, Report, UserError
+
+CHECKSUM_BYTES = 128 << 20  # of all files of a job together, for telling a touch from a write
 
 
 def build_splits(
@@ -47,24 +43,34 @@ class Corpora:
         report: Report,
         *,
         dry: bool = False,  # nothing is written, and less is scanned
+        progress: BuildProgress | None = None,
     ) -> None:
         refuse(list(config.problems()))
         self.config = config = with_listed_paths(config)
         self._tokenizer, self.report = tokenizer, report
-        self.builder = SampleBuilder(vocab_size, IndexCache(config.data_cache_path, report, read_only=dry))
+        self._progress = progress = progress or BuildProgress()
+        cache = IndexCache(config.data_cache_path, report, read_only=dry, progress=progress)
+        self.builder = SampleBuilder(vocab_size, cache, progress)
         self.sources = [find_source(config, split, wanted) for split, wanted in enumerate(sizes)]
         prefixes = list(dict.fromkeys(prefix for source in self.sources if source for prefix in source.prefixes))
+        self.open_files = OpenFiles(2 * len(prefixes), progress.tick)
+        self.files: list[DataFile] = []
         self.opened: Mapping[str, Corpus]
         if config.mock_data:
             self.opened = dict.fromkeys(prefixes, self.mock())
         else:
-            self.opened = datasets = _open_datasets(prefixes)
+            self.opened = datasets = self._open_datasets(prefixes)
+            self.files = [file for dataset in datasets.values() for file in (dataset.bin_file, dataset.idx_file)]
+            progress.begin("checking the corpora")
+            if not dry:
+                _take_checksums(self.files)
             check_provenance(list(datasets.values()), tokenizer, config, report)
             budget = SCAN_BYTES // 16 if dry else SCAN_BYTES
             if sum(dataset.tokens.nbytes for dataset in datasets.values()) > budget:
                 budget //= len(datasets)
             for dataset in datasets.values():
-                scan_tokens(dataset, vocab_size, budget, self.builder.cache)
+                progress.tick()
+                scan_tokens(dataset, vocab_size, budget, cache)
         self.parts = [cut_parts(source, self.opened, config) if source else [] for source in self.sources]
 
     def mock(self) -> Corpus:
@@ -85,70 +91,45 @@ class Corpora:
             f"{sum(len(part.documents) for part in parts):,} documents and {tokens:,} tokens "
             f"({source.wanted * self.config.seq_length / tokens:,.2f} epochs)"
         )
-        by_content = {part.corpus.fingerprint: part.corpus for part in parts}
+        by_content = self._by_content(split)
         return [self.builder.phase(plan, phase, by_content) for phase in phases]
+
+    def entries(self, split: int, plan: Plan, phases: Sequence[Phase]) -> list[Entry]:
+        """What `build` will take from the cache."""
+        by_content = self._by_content(split)
+        return [entry for phase in phases for entry in self.builder.phase_entries(plan, phase, by_content)]
 
     def alone(self, part: Part, seed: int, wanted: int) -> Samples:
         """One part, epoch after epoch, in an order that does not depend on `wanted`."""
         stream = self.planner(1, seed, None).stream(part, None, 0)
         return self.builder.stream(stream, part.corpus, 0, wanted)
 
+    def entries_alone(self, part: Part, seed: int, wanted: int) -> list[Entry]:
+        """What `alone` will take from the cache."""
+        stream = self.planner(1, seed, None).stream(part, None, 0)
+        return self.builder.stream_entries(stream, part.corpus, 0, wanted)
 
-def _open_datasets(prefixes: Sequence[str]) -> dict[str, IndexedDataset]:
-    # Each mapping holds a descriptor, usually five to a corpus, and the usual soft limit is 1,024.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 < soft < (needed := 32 * len(prefixes) + 768):
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard) if hard > 0 else needed, hard))
-    datasets, problems = {}, []
-    for prefix in prefixes:
-        try:
-            datasets[prefix] = IndexedDataset(prefix)
-        except UserError as error:
-            problems.append(str(error))
-    refuse(problems)
-    return datasets
+    def _by_content(self, split: int) -> dict[str, Corpus]:
+        return {part.corpus.fingerprint: part.corpus for part in self.parts[split]}
+
+    def _open_datasets(self, prefixes: Sequence[str]) -> dict[str, IndexedDataset]:
+        datasets, problems = {}, []
+        for number, prefix in enumerate(prefixes, 1):
+            self._progress.begin(f"opening {prefix}, corpus {number:,} of {len(prefixes):,}")
+            try:
+                datasets[prefix] = IndexedDataset(prefix, self.open_files)
+            except PeerError:  # from a heartbeat
+                raise
+            except UserError as error:
+                problems.append(str(error))
+        refuse(problems)
+        return datasets
 
 
-@dataclass(frozen=True)
-class SampleBuilder:
-    """Builds the indices that a plan stands for."""
-
-    vocab_size: int
-    cache: IndexCache
-
-    def phase(self, plan: Plan, phase: Phase, by_content: Mapping[str, Corpus]) -> Samples:
-        streams = [plan.streams[member] for member in phase.members]
-        corpora, offsets = [by_content[s.content] for s in streams], [phase.offsets[m] for m in phase.members]
-        if len(streams) == 1:
-            return self.stream(streams[0], corpora[0], offsets[0], phase.size)
-        corpus_index, item_index, drawn = self._interleave(phase, phase.size, folder_of(corpora[0]))
-        return BlendedSamples(
-            list(map(self.stream, streams, corpora, offsets, drawn.tolist())), corpus_index, item_index
-        )
-
-    def stream(self, stream: Stream, corpus: Corpus, offset: int, size: int) -> Samples:
-        lengths, documents = corpus.lengths, range(*stream.documents)
-        passes, orders = list(stream.passes(offset, offset + size)), []
-        for groups, seed, _ in passes:
-            settings = (documents, groups, stream.seq_length, seed)
-            inputs = [lengths[documents.start : documents.stop], *settings]
-            order = self.cache.get("order", inputs, partial(build_order, lengths, *settings), folder_of(corpus))
-            orders.append(CorpusSamples(corpus, SampleOrder(*order), self.vocab_size))
-        if len(orders[0]) == size and passes[0].samples.start == offset:
-            return orders[0]
-        return ChainedSamples(orders, [one.samples.start - offset for one in passes], size)
-
-    def drawn(self, phase: Phase, count: int, folder: Path | None) -> list[int]:
-        """What each member gives to a phase's first `count` samples. A dry run only estimates it."""
-        if len(phase.members) < 2 or self.cache.read_only:
-            return [round(count * share) for share in phase.shares]
-        picks = self._interleave(phase, max(phase.size, count), folder)[0][:count]
-        counts = np.zeros(len(phase.members), np.int64)
-        for first in range(0, count, CHUNK):
-            counts += np.bincount(picks[first : first + CHUNK], minlength=len(counts))
-        return counts.tolist()
-
-    def _interleave(self, phase: Phase, size: int, folder: Path | None) -> Sequence[np.ndarray]:
-        shares = np.array(phase.shares)
-        return self.cache.get("blend", [shares, size], lambda: interleave(shares, size), folder)
+def _take_checksums(files: Sequence[DataFile]) -> None:
+    """Small files are covered whole, and the others share what is left of the budget."""
+    left = CHECKSUM_BYTES
+    for done, file in enumerate(sorted(files, key=lambda file: file.size)):
+        share = left // (len(files) - done)
+        file.take_checksum(share)
+        left -= min(share, file.size)

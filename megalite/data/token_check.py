@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from megalite.data.cache import Arrays, IndexCache
+from megalite.data.cache import Arrays, Entry, IndexCache, entry_name
 from megalite.data.indexed_dataset import IndexedDataset
 from megalite.errors import UserError
 
@@ -36,8 +36,8 @@ def scan_tokens(dataset: IndexedDataset, vocab_size: int, budget: int, cache: In
         for start in block * np.linspace(0, blocks - 1, min(blocks, max(budget // BLOCK_BYTES, 2))).round().astype(int):
             if (stray := first_stray(dataset.tokens[start : start + block], vocab_size)) is not None:
                 offset = (start + stray) * dataset.dtype.itemsize
-                sequence = int(np.searchsorted(dataset.offsets, offset, side="right")) - 1
-                raise stray_error(dataset.locate(sequence), dataset.tokens[start + stray], vocab_size)
+                sequence = int(np.searchsorted(dataset.offsets[:], offset, side="right")) - 1
+                raise stray_error(dataset.locate(sequence), dataset.tokens.item(start + stray), vocab_size)
         return []
 
     if dataset.tokens.nbytes <= BLOCK_BYTES:
@@ -47,4 +47,4 @@ def scan_tokens(dataset: IndexedDataset, vocab_size: int, budget: int, cache: In
         # than the scan, so its metadata stands in; that is safe because every sample is checked again when read.
         stat = dataset.bin_path.stat()
         inputs = [stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, dataset.dtype.str, vocab_size, budget]
-        cache.get("scan", inputs, scan, dataset.bin_path.parent)
+        cache.get(Entry(entry_name("scan", inputs), dataset.bin_path.parent), scan)

@@ -117,7 +117,12 @@ def earlier_plan(earlier: Config, split: int, corpora: Corpora) -> Plan:
 
 def _recognise(old: Sequence[str], new: Sequence[str], corpora: Corpora, *, announce: bool) -> dict[str, Corpus]:
     """By path; or else by file name; or else, in a blend of as many corpora as before, by place in the blend."""
-    found = {p: corpora.opened.get(p) or IndexedDataset(p) for p in old if p in new or Path(f"{p}.idx").is_file()}
+    found: dict[str, Corpus] = {}
+    for prefix in old:
+        if prefix in corpora.opened:
+            found[prefix] = corpora.opened[prefix]
+        elif Path(f"{prefix}.idx").is_file():
+            found[prefix] = IndexedDataset(prefix, corpora.open_files)
     taken = {corpus.fingerprint for corpus in found.values()}
     lost = [prefix for prefix in dict.fromkeys(old) if prefix not in found]
     free = [prefix for prefix in dict.fromkeys(new) if corpora.opened[prefix].fingerprint not in taken]

@@ -10,7 +10,7 @@ from megalite.data.plan import Phase, Plan
 from megalite.data.planner import check_cycle
 from megalite.data.sources import SPLIT_NAMES, folder_of
 from megalite.data.splits import Corpora
-from megalite.errors import UserError
+from megalite.errors import PeerError, UserError
 from megalite.training.data_record import DataRecord, cycle_of, earlier_config, earlier_paces, earlier_plan
 
 
@@ -44,6 +44,8 @@ class Position:
         if self._earlier:
             try:
                 plan = earlier_plan(self._earlier, split, corpora)
+            except PeerError:  # from a heartbeat
+                raise
             except UserError as error:
                 unknown = f"the checkpoint's order is unknown, because {error}"
                 refuse_repeats([unknown], not self._may_repeat(split))

@@ -16,14 +16,16 @@ from megalite.config.flags import build, flag_name
 from megalite.config.job import TOPICS, Config
 from megalite.config.model import ModelConfig
 from megalite.config.tokenizer import TokenizerConfig
+from megalite.data.builder import SampleBuilder
 from megalite.data.cache import IndexCache
 from megalite.data.changes import cycle_flags
 from megalite.data.indexed_dataset import IndexedDataset
 from megalite.data.inspection import readable
 from megalite.data.mock import MockCorpus
+from megalite.data.open_files import OpenFiles
 from megalite.data.plan import Stream
 from megalite.data.samples import Corpus
-from megalite.data.splits import Corpora, SampleBuilder
+from megalite.data.splits import Corpora
 from megalite.data.timeline import Timeline
 from megalite.data.tokenizer import Tokenizer, build_tokenizer
 from megalite.errors import UserError
@@ -129,13 +131,15 @@ def _find_corpora(streams: Sequence[Stream], paths: Sequence[str], tokenizer: To
         prefixes, _ = parse_blend(paths)
     except ValueError as error:
         raise UserError(f"--data-path: {error}") from None
-    found: dict[str, Corpus] = {dataset.fingerprint: dataset for dataset in map(IndexedDataset, prefixes)}
+    files = OpenFiles(2 * len(streams))
+    given = [IndexedDataset(prefix, files) for prefix in prefixes]
+    found: dict[str, Corpus] = {dataset.fingerprint: dataset for dataset in given}
     for stream in streams:
         if stream.content == MockCorpus.fingerprint:
             found[stream.content] = MockCorpus(tokenizer.vocab_size, tokenizer.eod)
         with suppress(UserError):
             if stream.content not in found:
-                dataset = IndexedDataset(stream.prefix)
+                dataset = IndexedDataset(stream.prefix, files)
                 found.setdefault(dataset.fingerprint, dataset)
     if lost := [stream.prefix for stream in streams if stream.content not in found]:
         raise UserError(f"what the run read at {', '.join(lost)} is no longer there; give its place with --data-path")

@@ -37,6 +37,7 @@ class Session:
 
     def save(self) -> None:
         """Start a save. Without --async-save, it is published on return."""
+        self.data.check_files(self.trainer.mpu.world, self.report)
         self.saver.start()
 
     def poll_save(self) -> None:

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from megalite.data import cache, splits
-from megalite.data.cache import IndexCache
+from megalite.data import builder, cache
+from megalite.data.cache import Entry, IndexCache
 from megalite.data.indexed_dataset import write_dataset
 from tests.data.helpers import VOCAB, listed, random_corpus, snapshot, splits_of
 
@@ -29,8 +29,8 @@ def data(tmp_path):
 def test_indices_are_built_once_even_if_the_data_moves(data, tmp_path, monkeypatch):
     expected = train_samples(data)
     shutil.move(data, tmp_path / "moved")
-    for builder in ("build_order", "interleave"):
-        monkeypatch.setattr(splits, builder, lambda *_: pytest.fail("built again"))
+    for name in ("build_order", "interleave"):
+        monkeypatch.setattr(builder, name, lambda *_: pytest.fail("built again"))
     assert train_samples(tmp_path / "moved") == expected
 
 
@@ -88,7 +88,9 @@ def test_builders_that_race_agree_and_leave_one_file(tmp_path):
         return [np.arange(500_001, dtype=np.int16), np.arange(6).reshape(3, 2)]
 
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda _: IndexCache(str(tmp_path), pytest.fail).get("x", [1], build, None), range(4)))
+        results = list(
+            pool.map(lambda _: IndexCache(str(tmp_path), pytest.fail).get(Entry("x", None), build), range(4))
+        )
     for first, second in results:
         np.testing.assert_array_equal(first, np.arange(500_001, dtype=np.int16))
         assert second.tolist() == [[0, 1], [2, 3], [4, 5]]
@@ -112,5 +114,5 @@ def test_a_slower_builder_leaves_the_file_that_another_has_mapped(tmp_path, monk
     monkeypatch.setattr(cache, "_write", after_the_other)
     if not hard_links:
         monkeypatch.setattr(os, "link", unsupported)
-    (array,) = IndexCache(str(tmp_path), pytest.fail).get("x", [], lambda: [np.arange(3)], None)
+    (array,) = IndexCache(str(tmp_path), pytest.fail).get(Entry("x", None), lambda: [np.arange(3)])
     assert array.tolist() == [0, 1, 2] and [path.stat().st_ino for path in tmp_path.iterdir()] == inodes

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from megalite.data import splits
+from megalite.data import builder
 from megalite.data.tokenizer import build_tokenizer
 from megalite.errors import UserError
 from megalite.training import data
@@ -22,7 +22,7 @@ def open_on_node(mpu, job, root):
     config = config.with_flags(data_path=("1", str(node / "a"), "2", str(node / "b")))
     with (
         mock.patch.object(data, "local_rank", lambda: mpu.rank % 2),
-        mock.patch.object(splits, "build_order", wraps=splits.build_order) as build,
+        mock.patch.object(builder, "build_order", wraps=builder.build_order) as build,
     ):
         setup = Setup(config, mpu, build_tokenizer(config.tokenizer), 1500)
         opened = data.open_data(setup, config, job.recipe, 1500, None, lambda line: None)

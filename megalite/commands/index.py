@@ -1,0 +1,31 @@
+"""`megalite index`: build a job's sample indices in one process, with no model and no GPU."""
+
+from collections.abc import Sequence
+
+from megalite.commands.pretrain import stored_flags
+from megalite.config.parsing import parse_job
+
+HELP = """usage: megalite index FLAGS [--world-size N]
+
+Build the sample indices that `megalite pretrain FLAGS` needs, and store them in its cache. FLAGS are the job's own,
+which `megalite pretrain --help` lists, and N is its number of ranks."""
+
+
+def main(argv: Sequence[str]) -> None:
+    if {"-h", "--help"} & set(argv):
+        print(HELP)
+        return
+    # As in a dry run, the job is that of --world-size ranks.
+    config = parse_job([*argv, "--dry-run"], stored_flags=stored_flags)
+
+    # Imported late, so that --help and flag errors come at once.
+    from megalite.data.files import terminating_like_ctrl_c
+    from megalite.training.data import build_indices
+    from megalite.training.metrics import say
+    from megalite.training.origin import begin
+    from megalite.training.search import find_origin
+
+    job = begin(config, find_origin(config.checkpoint, warn=say), say, own_data=False)
+    assert job.tokenizer is not None
+    with terminating_like_ctrl_c():
+        build_indices(job.config, job.tokenizer, job.vocab_size, job.resumed, say)

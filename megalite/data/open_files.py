@@ -1,0 +1,240 @@
+"""Reading data files that may be many, and that may change while a job runs.
+
+They are read with pread and never mapped: a mapping of a file that was truncated, or replaced on NFS, ends the process
+with SIGBUS, and no check beforehand can rule that out. Each read is followed by an fstat of the same descriptor, so a
+step costs nothing for the files that it does not read.
+"""
+
+import os
+import resource
+import threading
+import weakref
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from megalite.errors import UserError
+
+CHUNK = 1 << 20  # array elements read at a time, which bounds temporary memory
+CHECKSUM_BLOCK = 1 << 16  # bytes
+READ_ATTEMPTS = 10
+
+Span = tuple[int, int]  # from, to
+
+
+class _Descriptor:
+    """Closed when the last reference goes, so that eviction cannot close it under a thread that is reading."""
+
+    def __init__(self, path: Path) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number)
+
+
+class OpenFiles:
+    """An LRU cache of descriptors, with room for `count` files if the limit on open files allows."""
+
+    def __init__(self, count: int = 2, on_read: Callable[[], None] = lambda: None) -> None:
+        self.on_read = on_read
+        self._capacity = _reserve_descriptors(count)
+        self._descriptors: OrderedDict[object, _Descriptor] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def descriptor(self, key: object, path: Path) -> _Descriptor:
+        with self._lock:
+            if key not in self._descriptors:
+                if len(self._descriptors) >= self._capacity:
+                    self._descriptors.popitem(last=False)
+                self._descriptors[key] = _Descriptor(path)
+            self._descriptors.move_to_end(key)
+            return self._descriptors[key]
+
+    def close(self, key: object) -> None:
+        with self._lock:
+            self._descriptors.pop(key, None)
+
+
+def _reserve_descriptors(count: int) -> int:
+    """How many files may stay open: a quarter of the soft limit, or as many as it can be raised by."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or count <= soft // 4:
+        return max(count, 2)
+    raised = soft + count if hard == resource.RLIM_INFINITY else min(soft + count, hard)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+    except (ValueError, OSError):
+        raised = soft
+    return max(raised - soft, raised // 4)
+
+
+class _Stamp(NamedTuple):
+    """A write changes this. So do touch, chmod and a new hard link, which leave the content alone."""
+
+    inode: int
+    size: int
+    mtime: int
+    ctime: int
+
+    @classmethod
+    def of(cls, descriptor: _Descriptor) -> "_Stamp":
+        status = os.fstat(descriptor.number)
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class DataFile:
+    """Gives the bytes that the file had when it was opened, or raises an error that names it. Any thread may read."""
+
+    def __init__(self, path: Path, files: OpenFiles) -> None:
+        self.path, self._files = path, files
+        self._location = path.absolute()  # a script may change its working folder
+        self._key = object()  # not `self`: with no reference cycle, a dataset's files close as soon as it is dropped
+        self._stamp = _Stamp.of(files.descriptor(self._key, path))
+        self.size = self._stamp.size
+        self.error: str | None = None  # once a change has been noticed
+        self._checksum: int | None = None
+        self._checksummed: Sequence[int] = ()  # numbers of blocks
+        self._doubtful = False  # it has a new time, and is too large to have been compared in full
+        self._replaced = False
+
+    def take_checksum(self, budget: int) -> None:
+        """Of the whole file if it is within `budget` bytes, otherwise of evenly spread blocks.
+
+        Without a checksum, a touch cannot be told from a write, and counts as a change.
+        """
+        blocks = -(-self.size // CHECKSUM_BLOCK)
+        chosen = blocks if self.size <= budget else min(blocks, max(budget // CHECKSUM_BLOCK, 2))
+        self._checksummed = np.linspace(0, blocks - 1, chosen).round().astype(np.int64).tolist()
+        checksum = self._compute_checksum(self._descriptor())
+        self.read([])  # fails if the file has changed since it was opened
+        self._checksum = checksum
+
+    def read(self, spans: Sequence[Span]) -> list[bytes]:
+        self._files.on_read()
+        if self.error:
+            raise UserError(self.error)
+        try:
+            return self._read_unchanged(spans)
+        except OSError:  # such as ESTALE or EIO, after which a new descriptor may work
+            self._files.close(self._key)
+        try:
+            return self._read_unchanged(spans)
+        except OSError as error:
+            raise self._fail(f"can no longer be read ({error.strerror})") from None
+
+    def revalidate(self) -> str | None:
+        """Check the file afresh. Return what happened to it, if that is worth a warning and is new."""
+        inode: int | None
+        try:
+            # Opening a file makes an NFS client ask the server for its attributes, which it otherwise caches.
+            inode = _Stamp.of(_Descriptor(self._location)).inode
+        except OSError as error:
+            inode = None if isinstance(error, FileNotFoundError) else self._stamp.inode
+        self.read([])
+        if inode != self._stamp.inode and not self._replaced:
+            self._replaced = True
+            return "replaced or removed; this job goes on with what it has open, but a resumed job needs the same data"
+        if self._doubtful:
+            self._doubtful = False
+            return "touched or written to; training goes on, since the size and the sampled blocks are as before"
+        return None
+
+    def _descriptor(self) -> _Descriptor:
+        return self._files.descriptor(self._key, self._location)
+
+    def _read_unchanged(self, spans: Sequence[Span]) -> list[bytes]:
+        descriptor = self._descriptor()
+        for _ in range(READ_ATTEMPTS):
+            expected = self._stamp
+            parts = [_read_span(descriptor, start, stop) for start, stop in spans]
+            # After the read, since a write sets the file's time before it changes any byte.
+            stamp = _Stamp.of(descriptor)
+            if stamp == expected:
+                break
+            self._accept(descriptor, stamp)
+        else:
+            raise self._fail("is being written to while in use")
+        if sum(map(len, parts)) != sum(stop - start for start, stop in spans):  # the attributes were out of date
+            raise self._fail("was truncated while in use")
+        return parts
+
+    def _accept(self, descriptor: _Descriptor, stamp: _Stamp) -> None:
+        """Take a new stamp as the file's own, if the content is as it was."""
+        if stamp.size != self.size:
+            change = "was truncated" if stamp.size < self.size else "grew"
+            raise self._fail(f"{change} while in use, from {self.size:,} bytes to {stamp.size:,}")
+        if self._checksum != self._compute_checksum(descriptor):
+            raise self._fail(f"was {'overwritten' if stamp.inode == self._stamp.inode else 'replaced'} while in use")
+        if len(self._checksummed) * CHECKSUM_BLOCK < self.size and stamp.mtime != self._stamp.mtime:
+            self._doubtful = True
+        self._stamp = stamp
+
+    def _compute_checksum(self, descriptor: _Descriptor) -> int:
+        checksum = 0
+        for block in self._checksummed:
+            self._files.on_read()
+            start = block * CHECKSUM_BLOCK
+            checksum = zlib.crc32(_read_span(descriptor, start, min(start + CHECKSUM_BLOCK, self.size)), checksum)
+        return checksum
+
+    def _fail(self, what: str) -> UserError:
+        self.error = f"{self.path} {what}; restore it and start again, and write new data under another name"
+        return UserError(self.error)
+
+
+def _read_span(descriptor: _Descriptor, start: int, stop: int) -> bytes:
+    """Fewer bytes than asked for only at the end of the file."""
+    data = os.pread(descriptor.number, stop - start, start)
+    while len(data) < stop - start:
+        more = os.pread(descriptor.number, stop - start - len(data), start + len(data))
+        if not more:
+            break
+        data += more
+    return data
+
+
+@dataclass(frozen=True)
+class FileArray:
+    """A one-dimensional array in a file. A slice of it is read into a read-only numpy array."""
+
+    file: DataFile
+    dtype: np.dtype
+    size: int
+    offset: int = 0  # in bytes
+
+    def __len__(self) -> int:
+        return self.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(self.size)
+        if stop - start <= CHUNK:
+            return self.gather([(start, max(start, stop))])[0]
+        values = np.empty(stop - start, self.dtype)
+        for first in range(start, stop, CHUNK):
+            last = min(first + CHUNK, stop)
+            values[first - start : last - start] = self[first:last]
+        return values
+
+    def item(self, index: int) -> int:
+        return self[index : index + 1].item(0)
+
+    def gather(self, spans: Sequence[Span]) -> list[np.ndarray]:
+        """Several slices, for the cost of one check of the file."""
+        width = self.dtype.itemsize
+        parts = self.file.read([(self.offset + start * width, self.offset + stop * width) for start, stop in spans])
+        return [np.frombuffer(part, self.dtype) for part in parts]
+
+
+def in_chunks(array: FileArray | np.ndarray, span: range | None = None) -> Iterator[np.ndarray]:
+    """All of an array, or the elements in `span`."""
+    if span is None:
+        span = range(len(array))
+    for start in range(span.start, span.stop, CHUNK):
+        yield array[start : min(start + CHUNK, span.stop)]
