@@ -126,3 +126,40 @@ def test_merging_refuses_half_a_dataset_or_none(tmp_path, capsys):
     (tmp_path / "a.bin").write_bytes(b"ab")
     assert f"cannot find {tmp_path}/a.idx" in failure(capsys, *command)
     assert list(snapshot(tmp_path)) == ["a.bin"]
+
+
+def with_document_table(prefix, table):
+    """Five sequences, of which sequence n is all n."""
+    write_dataset(prefix, [[number] * 2 for number in range(5)], 100)
+    index = Path(f"{prefix}.idx").read_bytes()
+    Path(f"{prefix}.idx").write_bytes(index[:26] + struct.pack(f"<Q60s{len(table)}q", len(table), index[34:], *table))
+
+
+@pytest.mark.parametrize(
+    ("table", "documents"),
+    [
+        pytest.param([0], [[0], [1], [2], [3], [4]], id="as GPT-NeoX and NeMo merge"),
+        pytest.param([], [[0], [1], [2], [3], [4]], id="empty"),
+        pytest.param([0, 2, 3], [[0, 1], [2], [3], [4]], id="of the first part only"),
+        pytest.param([0, 1, 2, 1, 2, 3], [[0], [1], [2], [3], [4]], id="joined unshifted"),
+    ],
+)
+def test_a_stale_document_table_is_completed(tmp_path, capsys, table, documents):
+    with_document_table(tmp_path / "in/a", table)
+    write_dataset(tmp_path / "in/b", [[9]], 100)
+    dataset = IndexedDataset(tmp_path / "in/a")
+    for number, sequences in enumerate(documents):
+        run("inspect", tmp_path / "in/a", "--document", number)
+        assert capsys.readouterr().out == "".join(f"{sequence} {sequence}\n" for sequence in sequences)
+        assert dataset.locate(sequences[-1]).endswith(f"document {number}")
+    run("inspect", tmp_path / "in/a")
+    run("merge", "--input", tmp_path / "in", "--output-prefix", tmp_path / "ours")
+    output = capsys.readouterr().out
+    assert f"documents: {len(documents)}, in 5 sequences" in output and output.count("a.idx is stale") == 2
+    oracle.write(tmp_path / "sound", [*([[sequence] * 2 for sequence in own] for own in documents), [[9]]], 100)
+    assert file_bytes(tmp_path / "ours") == file_bytes(tmp_path / "sound")
+
+
+def test_a_damaged_document_table_names_no_document(tmp_path):
+    with_document_table(tmp_path / "a", [0, 1, 77])
+    assert IndexedDataset(tmp_path / "a").locate(3).endswith("a.bin, sequence 3")
