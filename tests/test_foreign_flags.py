@@ -37,6 +37,7 @@ def test_a_flag_is_in_one_class_only():
 def test_advice_names_only_flags_that_work():
     known = table()
     advice = [*(group.instead or group.reason for group in known.groups), *known.spellings.values()]
+    advice += [flag.name for group in known.groups for flag in group.unless]
     advice += [*known.forks.values(), *known.values.values(), *known.values]
     of_other_programs = {"--max-restarts", "--to-hf"}
     assert set(re.findall(r"--[\w-]+", " ".join(advice))) - HONOURED == of_other_programs
@@ -71,12 +72,13 @@ def test_no_default_of_megatron_core_is_refused():
 @pytest.mark.parametrize(
     "flags",
     [
-        "--glu-linear-offset 0e0 --fim-rate .50 --fp8-interval=01",
+        "--glu-linear-offset 0e0 --fim-rate .00 --fp8-interval=01",
         "--fp8-interval 2 --fp8-interval 1",
         "--main-grads-dtype fp32 --transformer-impl local --data-impl mmap --spec local",
         "--moe-token-drop-policy position --cp-comm-type a2a p2p",
         "--local_rank=0 --DDP-impl local --no-query-key-layer-scaling --overlap-p2p-communication",
         "--openai-gelu",
+        "--use-legacy-models --rotary-base 1e4",
     ],
 )
 def test_harmless_values_pass(flags):
@@ -94,6 +96,12 @@ def test_harmless_values_pass(flags):
         "--apply-wd-to-qk-layernorm",
         "--main-grads-dtype bf16",
         "--fim-rate 0.9",
+        "--fim-rate 0.5",
+        "--use-legacy-models --position-embedding-type rope --rotary-base 500000",
+        "--use-legacy-models --position-embedding-type rope --use-rope-scaling",
+        "--use-legacy-models --window-size 4,0",
+        "--use-legacy-models --qk-layernorm",
+        "--use-legacy-models --num-experts 4",
         "--check-for-spiky-loss",
         "--phase-transition-iterations 10",
         "--non-persistent-save-interval 5",

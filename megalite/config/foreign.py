@@ -5,10 +5,10 @@ import functools
 import re
 import tomllib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any
+from typing import Any, Literal
 
 from megalite.config.command_line import PLACEHOLDERS, Phrase, Syntax, split_phrases
 
@@ -30,6 +30,9 @@ class Group:
     instead: str | None  # None if the flags are of no effect, and not refused
     flags: tuple[Foreign, ...]
     options: tuple[Foreign, ...]  # these do nothing without the first of `flags`
+    unless: tuple[Foreign, ...] = ()  # honoured flags beside which `flags` do have an effect, and are refused
+    otherwise: str = ""  # what is said then
+    stored: Literal["refuse", "warn", "ignore"] = "refuse"  # what becomes of a Megatron checkpoint with `flags`
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Table:
     spellings: dict[str, str]
     forks: dict[str, str]  # what to do in place of a fork's flag
     values: dict[str, str]  # the same for "FLAG VALUE", where the flag is honoured
+    stored_flags: dict[str, str]  # the flag of each stored argument that is not named after it
+    stored_harmless: frozenset[str]
 
     @functools.cached_property
     def rows(self) -> dict[str, tuple[Foreign, Group]]:
@@ -52,7 +57,8 @@ def table() -> Table:
     values = {
         f"{key.split()[0]} {value}": advice for key, advice in data["values"].items() for value in key.split()[1:]
     }
-    return Table(groups, data["spellings"], forks, values)
+    harmless = frozenset(name for names in data["stored"]["harmless"].values() for name in names.split())
+    return Table(groups, data["spellings"], forks, values, data["stored"]["flags"], harmless)
 
 
 @dataclass
@@ -70,7 +76,8 @@ def sort_flags(argv: Sequence[str], own: Collection[str]) -> Sorted:
     result, known = Sorted(), table()
     phrases = list(_respelled(split_phrases(argv), own, result.problems))
     refused = defaultdict(list)  # by what is said of them
-    for name, phrase in {phrase.name: phrase for phrase in phrases}.items():  # the last of each counts
+    last = {phrase.name: phrase for phrase in phrases}  # of a repeated flag, the last counts
+    for name, phrase in last.items():
         if name in own:
             if advice := known.values.get(str(phrase)):
                 result.bad_values[name] = f"{phrase} is not supported; {advice}"
@@ -85,6 +92,8 @@ def sort_flags(argv: Sequence[str], own: Collection[str]) -> Sorted:
                 continue
             if flag in group.options:
                 result.without_effect.append(f"{name} (needs {group.flags[0].name})")
+            elif conflicts := _conflicts(group, last):
+                refused[group.otherwise].append(f"{name} with {' '.join(conflicts)}")
             elif group.instead is None or flag.passes(phrase):
                 result.without_effect.append(str(phrase) if flag.passing else name)
             else:
@@ -94,6 +103,10 @@ def sort_flags(argv: Sequence[str], own: Collection[str]) -> Sorted:
     foreign = (known.rows.keys() | known.forks.keys()) - set(own)
     result.own = [word for phrase in phrases if phrase.name not in foreign for word in phrase.words]
     return result
+
+
+def _conflicts(group: Group, given: Mapping[str, Phrase]) -> list[str]:
+    return [str(given[flag.name]) for flag in group.unless if flag.name in given and not flag.passes(given[flag.name])]
 
 
 def _respelled(phrases: Sequence[Phrase], own: Collection[str], problems: list[str]) -> Iterator[Phrase]:
@@ -119,11 +132,20 @@ def _same(first: str, second: str) -> bool:
 
 
 def _group(entry: dict[str, Any]) -> Group:
-    flags, options = (
-        tuple(_foreign(*match) for match in re.findall(r"(--\S+)(?: ([^-\s]\S*?)([+*]?)(?!\S))?", entry.get(key, "")))
-        for key in ("flags", "options")
+    return Group(
+        title=entry["title"],
+        reason=entry["reason"],
+        instead=entry.get("instead"),
+        flags=_flags(entry["flags"]),
+        options=_flags(entry.get("options", "")),
+        unless=_flags(entry.get("unless", "")),
+        otherwise=entry.get("otherwise", ""),
+        stored=entry.get("stored", "refuse"),
     )
-    return Group(entry["title"], entry["reason"], entry.get("instead"), flags, options)
+
+
+def _flags(text: str) -> tuple[Foreign, ...]:
+    return tuple(_foreign(*match) for match in re.findall(r"(--\S+)(?: ([^-\s]\S*?)([+*]?)(?!\S))?", text))
 
 
 def _foreign(name: str, value: str, repeat: Any) -> Foreign:

@@ -13,7 +13,8 @@ INTRODUCTION = """\
 
 Every flag of Megatron-LM 0.16 and of its main branch in August 2026 is recognised, and so are many that it has removed.
 Each is [honoured](#honoured), [of no effect](#of-no-effect) or [refused](#refused). A flag that changes the
-mathematics, the order of the data or what is saved is honoured or refused. Megatron's default value is never refused.
+mathematics, the order of the data or what is saved is honoured or refused. Megatron's default value is never refused,
+except that of `--fim-rate`.
 
 All problems of a command line come in one message. Prefixes are not expanded. Of a repeated flag the last counts.
 A flag that a script adds with `extra_flags` replaces one of the same name that is refused, of no effect, or marked *.
@@ -49,6 +50,8 @@ def _of_no_effect() -> Iterator[str]:
     for group in table().groups:
         if group.instead is None:
             yield from (f"### {group.title}", _sentence(group.reason), _names(group.flags))
+            if group.unless:
+                yield f"It is refused beside these, except with a value in brackets: {_names(group.unless)}"
 
 
 def _refused() -> Iterator[str]:
