@@ -24,6 +24,12 @@ LEGACY = {
 }
 
 
+def split_master(master):
+    """A bf16 weight and an int16 remainder, as Transformer Engine's Adam kernel makes them."""
+    low, high = master.contiguous().view(torch.int16).unflatten(-1, (-1, 2)).unbind(-1)
+    return (high + (low < 0)).view(torch.bfloat16), low.clone()
+
+
 @dataclass
 class Writer:
     format: str = "torch"
@@ -43,10 +49,13 @@ class Writer:
     bucket_size: float = math.inf
     extra_args: dict = field(default_factory=dict)
     shuffle: bool = False  # lay the flat buffers out in an order that Megatron has never used
+    remainders: bool = False  # as --use-precision-aware-optimizer keeps bf16 weights' masters
 
     def __post_init__(self):
         self.etp, self.whole, self._used = self.etp or self.tp, {}, 0
         self._numbers = torch.randperm(1 << 16, generator=torch.Generator().manual_seed(0)).float()
+        if self.remainders:  # both signs, and low bits of all kinds; a 256th of the larger numbers are ties
+            self._numbers = torch.where(self._numbers % 3 == 0, self._numbers / -7, self._numbers)
 
     def numbered(self, name, *shape):
         """The whole tensor that megalite should see."""
@@ -182,7 +191,14 @@ class Writer:
         return self.header([[next(numbers) for _ in group] for group in groups], dict(enumerate(state)), groups)
 
     def cast(self, tensors):
-        return {key: x.to(x.dtype if "expert_bias" in key else self.dtype, copy=True) for key, x in tensors.items()}
+        def rounded(x):
+            return split_master(x)[0] if self.remainders else x.to(self.dtype, copy=True)
+
+        return {key: x.clone() if "expert_bias" in key else rounded(x) for key, x in tensors.items()}
+
+    def flat_states(self, flat, remainder_dtype):
+        states = {state: flat + extra for state, extra in STATES.items()}
+        return states | ({"param": split_master(flat)[1].to(remainder_dtype)} if self.remainders else {})
 
     def model(self, chunk):
         if self.keys != "legacy":
@@ -225,6 +241,13 @@ class Writer:
             "consumed_train_samples": 48,
             "global_batch_size": 12,
         }
+        if self.remainders:
+            args |= {
+                "use_precision_aware_optimizer": True,
+                "transformer_impl": "transformer_engine" if self.keys == "engine" else "local",
+                "moe_grouped_gemm": self.experts in ("engine", "fused"),
+                "moe_use_legacy_grouped_gemm": False,
+            }
         return {"args": argparse.Namespace(**args | self.extra_args), "checkpoint_version": 3.0, "iteration": 4}
 
     def write(self, root):
@@ -250,7 +273,7 @@ class Writer:
     def _gathered(self, chunks):
         content = {"buckets_coalesced": True}
         for number, flat in enumerate(torch.cat(self.buckets(chunk)) for chunk in chunks if chunk):
-            states = {state: flat + extra for state, extra in STATES.items()}
+            states = self.flat_states(flat, torch.float32)
             content[number] = {(self.dtype, torch.float32): states | {"numel_unpadded": len(flat)}}
         return content
 
@@ -277,7 +300,7 @@ class Writer:
                 for buffer, chunk in enumerate(filter(None, self.chain(self.chunks(stage, rank))[link])):
                     for number, bucket in enumerate(self.buckets(chunk)):
                         key = f"{prefix}.gbuf_idx_{buffer}.dtype_({self.dtype}, torch.float32).bucket_idx_{number}"
-                        tensors |= {f"{key}.{state}": bucket + extra for state, extra in STATES.items()}
+                        tensors |= {f"{key}.{state}": x for state, x in self.flat_states(bucket, torch.int16).items()}
         with warnings.catch_warnings(action="ignore"):
             dcp.save(tensors, checkpoint_id=path, no_dist=True)
         header = dict.fromkeys(range(2), self.header()) if self.ep > 1 else self.header()

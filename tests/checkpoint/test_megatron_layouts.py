@@ -178,7 +178,7 @@ def test_a_pickle_imports_nothing(tmp_path):
     ("args", "message"),
     [
         ({"multi_latent_attention": True}, "--multi-latent-attention, which megalite does not have"),
-        ({"position_embedding_type": "yarn"}, "--position-embedding-type yarn"),
+        ({"attention_output_gate": True}, "--attention-output-gate, which megalite does not have"),
         ({"num_layers": 5}, "holds 4 layers"),
         ({"pipeline_model_parallel_size": 2}, "mp_rank_00_000/model_optim_rng.pt is missing"),
     ],

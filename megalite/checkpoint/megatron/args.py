@@ -6,27 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megalite.checkpoint.megatron import releases
 from megalite.checkpoint.megatron.pickles import Placeholder
-from megalite.config.flags import REQUIRED, build, flag_name, refuse
+from megalite.config.flags import REQUIRED, build, refuse
 from megalite.config.job import TOPICS
 from megalite.config.model import ModelConfig
 from megalite.errors import UserError
-
-# What changes the function that the weights compute and is not in megalite, with the values that change nothing.
-_LACKING: dict[str, tuple[Any, ...]] = {
-    "position_embedding_type": ("learned_absolute", "rope", "none"),
-    "normalization": ("LayerNorm", "RMSNorm"),
-    "rope_type": ("rope",),
-    "softmax_type": ("vanilla",),
-    "spec": (["local"],),
-    **dict.fromkeys(("multi_latent_attention", "mtp_num_layers", "retro_add_retriever"), ()),
-    **dict.fromkeys(("moe_latent_size", "moe_apply_probs_on_input"), ()),
-    **dict.fromkeys(("quick_geglu", "glu_linear_offset", "activation_func_clamp_value"), ()),
-    **dict.fromkeys(("qk_l2_norm", "attention_output_gate", "no_rope_freq", "experimental_attention_variant"), ()),
-    **dict.fromkeys(("apply_residual_connection_post_layernorm", "use_mup", "enable_mhc_connections"), ()),
-    **dict.fromkeys(("is_hybrid_model", "hybrid_override_pattern", "hybrid_layer_pattern", "enable_gpt_oss"), ()),
-    **dict.fromkeys(("heterogeneous_layers_config_path", "heterogeneous_layers_config_encoded_json"), ()),
-}
 
 # Other names that a field has had. Besides these, no_x is stored as x.
 _RENAMED = {
@@ -41,24 +26,62 @@ _RENAMED = {
 }
 _INVERTED = {"disable_bias_linear": "add_bias_linear", "no_position_embedding": "add_position_embedding"}
 _ATTENTION_BACKENDS = {1: "flash", 2: "fused", 3: "unfused", 4: "local", 5: "auto"}
+_FORK_NORMS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}
+_FORK_POSITIONS = {1: "rotary", 2: "learned_absolute", 3: "alibi"}
 
 
 def stored_args(common: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
-    """Refuses a model that megalite cannot compute."""
+    """In the spelling of Megatron-LM itself."""
     if not isinstance(common.get("args"), Placeholder):
         raise UserError(f"{path} does not hold Megatron's arguments, so its model is unknown; save it with Megatron-LM")
-    args = common["args"].fields
-    lacking = [name for name, harmless in _LACKING.items() if args.get(name) and args[name] not in harmless]
-    words = [flag_name(name) + ("" if args[name] is True else f" {str(args[name])[:40]}") for name in lacking]
-    if "position_embedding_type" not in args and args.get("use_rotary_position_embeddings"):
-        words += ["both learned and rotary positions"] if args.get("add_position_embedding") else []
-    if words:
-        raise UserError(f"{path} was trained with {', '.join(words)}, which megalite does not have")
+    args = _without_fork_spellings(common["args"].fields)
+    if args.get("quick_geglu"):
+        args["swiglu"] = True  # the nearest activation, whose weights are stored alike
     return args
+
+
+def _without_fork_spellings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Megatron-DeepSpeed, BigScience and BigCode store some of Megatron's settings in ways of their own."""
+    args = dict(stored)
+    for name in ("rope_theta", "rotary_theta"):
+        if name in args and "rotary_base" not in args:
+            args["rotary_base"] = args.pop(name)
+    if args.get("num_experts") == [1]:
+        args["num_experts"] = None
+    if args.get("normalization") in _FORK_NORMS:
+        args["normalization"] = _FORK_NORMS[args["normalization"]]
+    positions = args.get("position_embedding_type")
+    if isinstance(positions, Placeholder) and positions.arguments:
+        args["position_embedding_type"] = _FORK_POSITIONS.get(positions.arguments[-1], "unknown")
+    return args
+
+
+def honoured_names() -> set[str]:
+    """The stored arguments of the flags that have a field."""
+    names = {*_RENAMED.values(), *_INVERTED.values()}
+    for field in (field for topic in TOPICS.values() for field in dataclasses.fields(topic)):
+        aliases = [alias.removeprefix("--").replace("-", "_") for alias in field.metadata["aliases"]]
+        names |= {field.name, field.name.removeprefix("no_"), *aliases}
+    return names
+
+
+def asks_for_tanh_gelu(args: Mapping[str, Any], *, legacy: bool) -> str | None:
+    """The argument that does, apart from the fusion. Transformer Engine's own GELU is the approximation."""
+    if args.get("swiglu") or args.get("squared_relu"):
+        return None
+    if legacy:  # the core model ignores --openai-gelu
+        names = ["openai_gelu"]
+    elif releases.since_0_19(args) and args.get("transformer_impl") != "local" and not args.get("num_experts"):
+        names = ["use_te_activation_func", "use_transformer_engine_op_fuser"]
+    else:
+        names = ["use_te_activation_func"]
+    return next((name for name in names if args.get(name)), None)
 
 
 def translate_flags(args: Mapping[str, Any], path: Path, *, legacy: bool) -> dict[str, Any]:
     """By field name. A field that the release did not have is left out."""
+    if legacy:
+        args = {**args, **releases.LEGACY_MODEL}
     flags = {}
     for field in (field for topic in TOPICS.values() for field in dataclasses.fields(topic)):
         name, opposite = field.name, _INVERTED.get(field.name, field.name.removeprefix("no_"))
@@ -69,13 +92,13 @@ def translate_flags(args: Mapping[str, Any], path: Path, *, legacy: bool) -> dic
         elif opposite in args:
             flags[name] = not args[opposite]
     flags = {name: value for name, value in flags.items() if args.get("num_experts") or not name.startswith("moe_")}
-    flags |= _model_flags(args, path, legacy) | _expert_flags(args) | _run_flags(args)
+    flags |= _model_flags(args, legacy) | _expert_flags(args) | _run_flags(args)
     flags = {name: json.loads(json.dumps(value)) for name, value in flags.items() if _is_plain(value)}
     refuse([f"{path} holds a model that megalite cannot build: {why}" for why in build(ModelConfig, flags).problems()])
     return flags
 
 
-def _model_flags(args: Mapping[str, Any], path: Path, legacy: bool) -> dict[str, Any]:
+def _model_flags(args: Mapping[str, Any], legacy: bool) -> dict[str, Any]:
     flags: dict[str, Any] = {}
     if args.get("window_size") is not None:
         flags["window_size"] = ",".join(map(str, args["window_size"]))
@@ -86,29 +109,31 @@ def _model_flags(args: Mapping[str, Any], path: Path, legacy: bool) -> dict[str,
     if "position_embedding_type" not in args and not args.get("add_position_embedding", True):
         flags["position_embedding_type"] = "none"
 
-    # The core model ignores --openai-gelu and --onnx-safe. Transformer Engine's own GELU is the approximation.
-    asked = "openai_gelu" if legacy else "use_te_activation_func"
-    fused = args.get("bias_gelu_fusion") and not (legacy and args.get("onnx_safe"))
-    flags["no_bias_gelu_fusion"] = not (args.get(asked) or fused)
-    gelu = not (args.get("swiglu") or args.get("squared_relu"))
-    if gelu and args.get(asked) and not args.get("add_bias_linear", True):
-        raise UserError(f"{path} was trained with {flag_name(asked)} and no biases, which megalite does not have")
+    fused = args.get("bias_gelu_fusion") and not (legacy and args.get("onnx_safe"))  # the core model ignores that
+    flags["no_bias_gelu_fusion"] = not (fused or asks_for_tanh_gelu(args, legacy=legacy))
     return flags
 
 
 def _expert_flags(args: Mapping[str, Any]) -> dict[str, Any]:
     if not args.get("num_experts"):
         return {"num_experts": None}
-    flags = {name: value for name, value in args.items() if name.startswith("moe_") and value is not None}
-    for name in flags.keys() & {"moe_router_load_balancing_type", "moe_aux_loss_coeff"}:
-        flags[name] = flags[name] if isinstance(flags[name], list) else [flags[name]]
-    return flags | {"num_experts": args["num_experts"], "moe_layer_freq": str(flags.get("moe_layer_freq", 1))}
+    flags: dict[str, Any] = {"moe_layer_freq": str(args.get("moe_layer_freq") or 1)}
+    for name in ("moe_router_load_balancing_type", "moe_aux_loss_coeff"):
+        if args.get(name) is not None:
+            flags[name] = as_list(args[name])
+    return flags
+
+
+def as_list(value: Any) -> list[Any]:
+    """Megatron stores a list of one value as that value."""
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _run_flags(args: Mapping[str, Any]) -> dict[str, Any]:
     """Megatron fills in some arguments as it starts, and ignores others."""
     flags: dict[str, Any] = {name: args[name] for name in ("data_parallel_size", "dataloader_type") if args.get(name)}
     flags["finetune"] = bool(args.get("finetune"))
+    flags["legacy_tokenizer"] = bool(args.get("legacy_tokenizer")) or not releases.since_0_15(args)
     ramps = "step_batch_size_schedule" not in args  # its successor, from 0.18
     flags["rampup_batch_size"] = [int(word) for word in args.get("rampup_batch_size") or () if ramps]
     if args.get("train_samples"):

@@ -2,13 +2,13 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from megalite.checkpoint.megatron import flat, names
+from megalite.checkpoint.megatron import flat, names, remainders
 from megalite.checkpoint.megatron.experts import Ranks
 from megalite.checkpoint.megatron.lazy import Lazy, deferred
-from megalite.checkpoint.megatron.parameters import possible_orders
+from megalite.checkpoint.megatron.parameters import possible_modules, registration_order, stated_modules
 
 BUCKET = re.compile(
     r"(?:chained_(\d+)\.)?optimizer\.distributed\.dp_group_idx_(\d+)\.gbuf_idx_(\d+)\..*\.bucket_idx_(\d+)\.(\w+)"
@@ -18,7 +18,15 @@ _Chunk = tuple[int, int]  # its number within its stage, and the stage
 
 
 class DistBuffers:
-    def __init__(self, buckets: Mapping[str, Lazy], weights: Mapping[str, Lazy], args: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        buckets: Mapping[str, Lazy],
+        weights: Mapping[str, Lazy],
+        args: Mapping[str, Any],
+        chunk_starts: Callable[[str], Collection[int]],
+    ) -> None:
+        self._chunk_starts = chunk_starts
+        self._keys = {bucket: key for key, bucket in buckets.items()}
         self._weights, self._args, self._ranks = weights, args, Ranks(args)
         self._shards_of = functools.cache(self._decode)
         found: dict[tuple[int, int, int], dict[int, dict[str, Lazy]]] = {}
@@ -82,6 +90,15 @@ class DistBuffers:
         if owner is not None:  # a chunk of dense layers has no buffer for experts
             number = sum(any(map(names.is_expert, self._contents[earlier, stage])) for earlier in range(number))
         shards = {name: self._shard(name, rank) for name in self._contents[chunk] if self._ranks.owner(name) == owner}
-        engine = self._args.get("transformer_impl") != "local"
-        orders = possible_orders(shards, bool(self._args.get("swiglu")), engine=engine)
-        return flat.decode(self._buffers[stage, owner, rank][number], shards, map(flat.Packing, orders))
+        buffer = self._buffers[stage, owner, rank][number]
+        gated = bool(self._args.get("swiglu"))
+        candidates = possible_modules(self._args)
+        if not remainders.in_buffer(buffer[0][flat.MASTER], self._args):
+            packings = (flat.Packing(registration_order(shards, gated, modules)) for modules in candidates)
+            return flat.decode(buffer, shards, packings)
+
+        if "transformer_impl" in self._args:  # sizes alone may fit several orders
+            candidates = [stated_modules(self._args)]
+        packings = (flat.Packing(registration_order(shards, gated, modules)) for modules in candidates)
+        chunk_starts = [self._chunk_starts(self._keys[bucket[flat.MASTER]]) for bucket in buffer]
+        return flat.decode_by_sizes(buffer, packings, chunk_starts)

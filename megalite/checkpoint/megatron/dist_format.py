@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from megalite.checkpoint.megatron import flat, names, saved
+from megalite.checkpoint.megatron import flat, names, review, saved
 from megalite.checkpoint.megatron.args import stored_args
 from megalite.checkpoint.megatron.dist_buffers import BUCKET, DistBuffers
 from megalite.checkpoint.megatron.lazy import Lazy, deferred, select, tiled, unflattened
@@ -46,6 +46,10 @@ class _Index:
         tiles = [(x["offsets"], deferred(x["sizes"], functools.partial(find, key, x["offsets"]))) for key, x in chunks]
         return tiled(self.shapes[keys[0]], tiles)
 
+    def chunk_starts(self, key: str) -> set[int]:
+        """Of a flat tensor."""
+        return {chunk.fields["offsets"][0] for chunk in self._entries[key]["chunks"]}
+
     def lazily(self, *keys: str) -> Lazy:
         return deferred(self.shapes[keys[0]], lambda: self.tensor(*keys))
 
@@ -59,11 +63,14 @@ class DistFormat:
         embedded = [key for key in index.objects if key.startswith("common_state/")]
         self.common = index.load(embedded[0])[0] if embedded else saved.load(path / "common.pt")
         self.args = stored_args(self.common, path)
+        review.check_readable(self.args, path)
 
         self._keys: dict[str, tuple[str, tuple[int, ...]]] = {}  # a name's key, and its place in the stack
         for key, shape in index.shapes.items():
             if names.is_weight(key) and not _OPTIMIZER.match(key) and all(shape):
-                self._keys |= {name: (key, place) for name, place in _unstack(names.translate(key, path), shape)}
+                with review.blaming_arguments(self.args):
+                    translated = names.translate(key, path)
+                self._keys |= {name: (key, place) for name, place in _unstack(translated, shape)}
         if not self.args.get("untie_embeddings_and_output_weights"):
             self._keys.pop(names.HEAD, None)
         self.weights = {name: self._arrange(name, index.lazily(key)) for name, (key, _) in self._keys.items()}
@@ -98,7 +105,7 @@ class DistFormat:
     @functools.cached_property
     def _buffers(self) -> DistBuffers | None:
         buckets = {key: self._index.lazily(key) for key in filter(BUCKET.fullmatch, self._index.shapes)}
-        return DistBuffers(buckets, self.weights, self.args) if buckets else None
+        return DistBuffers(buckets, self.weights, self.args, self._index.chunk_starts) if buckets else None
 
 
 def _unstack(name: str, shape: tuple[int, ...]) -> list[tuple[str, tuple[int, ...]]]:

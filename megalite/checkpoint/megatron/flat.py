@@ -1,8 +1,9 @@
 """Finds each parameter in the distributed optimizer's flat buffers, whose order Megatron does not store."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,17 +30,46 @@ class Packing:
     alone: tuple[str, ...] = ()
 
 
+class _Place(NamedTuple):
+    bucket: int
+    start: int
+    end: int
+
+
 def decode(buffer: Buffer, weights: Mapping[str, Lazy], packings: Iterable[Packing]) -> Shards:
     """By the first packing that puts the end of every one of a rank's `weights` where its master's is."""
     for packing in packings:
-        shards = _unpack(buffer, packing)
+        places = _places(buffer, packing)
+        shards = _unpack(buffer, packing, places) if places else None
         if shards and all(rounds_to(_tail(shards[name][MASTER]), _tail(weights[name])) for name in shards):
             return shards
     raise ValueError("no known order of its flat buffers agrees with the weights")
 
 
+def decode_by_sizes(
+    buffer: Buffer, packings: Iterable[Packing], chunk_starts: Sequence[Collection[int]] = ()
+) -> Shards:
+    """For remainders, which agree with any weight. The packings that fill the buffer exactly must all be alike.
+
+    `chunk_starts` has the offsets of the chunks in which `torch_dist` stores each bucket. Each parameter begins one.
+    """
+    fitting = {}
+    for packing in packings:
+        places = _places(buffer, packing)
+        if places and _fills(buffer, places) and _begin_chunks(places, chunk_starts):
+            names = [parameter.name for parameter in packing.parameters]
+            fitting[*names, *places] = _unpack(buffer, packing, places)
+    if len(fitting) != 1:
+        raise ValueError(
+            "with --use-precision-aware-optimizer only sizes can tell the order of its flat buffers, "
+            f"and they fit {len(fitting)} known orders"
+        )
+    (shards,) = fitting.values()
+    return shards
+
+
 def rounds_to(master: Tensor, weight: Tensor) -> bool:
-    return torch.equal(master.to(weight.dtype), weight)
+    return master.is_floating_point() and torch.equal(master.to(weight.dtype), weight)
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -54,22 +84,45 @@ def split_states(parameter: Parameter, states: Mapping[str, Lazy]) -> Shards:
     return shards
 
 
-def _unpack(buffer: Buffer, packing: Packing) -> Shards | None:
-    shards: Shards = {}
-    buckets = iter(buffer)
-    bucket, origin, offset = next(buckets), 0, 0
+def _places(buffer: Buffer, packing: Packing) -> list[_Place] | None:
+    """Of the parameters, last first. None if they need more buckets than there are, or fewer."""
+    lengths = [bucket[MASTER].shape[0] for bucket in buffer]
+    places = []
+    bucket, origin, offset = 0, 0, 0
     for parameter in reversed(packing.parameters):
-        shape, size = parameter.shape, math.prod(parameter.shape)
+        size = math.prod(parameter.shape)
         offset = origin + aligned(offset - origin, packing.alignment)
-        if offset + size > bucket[MASTER].shape[0]:
-            bucket, origin, offset = next(buckets, {}), 0, 0
-            if not bucket or size > bucket[MASTER].shape[0]:
+        if offset + size > lengths[bucket]:
+            bucket, origin, offset = bucket + 1, 0, 0
+            if bucket == len(buffer) or size > lengths[bucket]:
                 return None
-        shards |= split_states(parameter, {state: unflattened(flat, offset, shape) for state, flat in bucket.items()})
+        places.append(_Place(bucket, offset, offset + size))
         offset += size
         if parameter.name in packing.alone or offset - origin >= packing.bucket_size:
             origin = offset
-    return None if next(buckets, None) else shards
+    return places if bucket == len(buffer) - 1 else None
+
+
+def _unpack(buffer: Buffer, packing: Packing, places: Sequence[_Place]) -> Shards:
+    shards: Shards = {}
+    for parameter, place in zip(reversed(packing.parameters), places, strict=True):
+        bucket = buffer[place.bucket]
+        states = {state: unflattened(flat, place.start, parameter.shape) for state, flat in bucket.items()}
+        shards |= split_states(parameter, states)
+    return shards
+
+
+def _fills(buffer: Buffer, places: Sequence[_Place]) -> bool:
+    """The bucket before a tied embedding's may end with padding. The last bucket never does."""
+    ends = {place.bucket: place.end for place in places}
+    slack = [bucket[MASTER].shape[0] - ends.get(number, 0) for number, bucket in enumerate(buffer)]
+    return max(slack) < ALIGNMENT and slack[-1] == 0
+
+
+def _begin_chunks(places: Sequence[_Place], chunk_starts: Sequence[Collection[int]]) -> bool:
+    """A bucket that was stored as one chunk tells nothing."""
+    chunked = {number: starts for number, starts in enumerate(chunk_starts) if len(starts) > 1}
+    return all(place.start in chunked[place.bucket] for place in places if place.bucket in chunked)
 
 
 def _tail(tensor: Lazy) -> Tensor:

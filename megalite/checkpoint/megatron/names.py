@@ -60,6 +60,10 @@ _RENAMES = (
 )
 
 
+class UnknownTensorError(UserError):
+    """A checkpoint holds a tensor of another model."""
+
+
 def is_weight(key: str) -> bool:
     return "_extra_state" not in key and not key.endswith(("inv_freq", "tokens_per_expert"))
 
@@ -79,7 +83,7 @@ def translate(key: str, source: Path) -> str:
     for pattern, replacement in _RENAMES:
         name = re.sub(pattern, replacement, name)
     if module_of(name) not in _MODULES or not name.endswith((".weight", ".bias", ".router.expert_bias")):
-        raise UserError(f"{source} holds {key}, which megalite's GPT has no place for")
+        raise UnknownTensorError(f"{source} holds {key}, which megalite's GPT has no place for")
     return name
 
 

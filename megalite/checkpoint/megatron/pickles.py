@@ -12,6 +12,7 @@ from typing import IO, Any
 from megalite.errors import UserError
 
 _ALLOWED: dict[str, Any] = {"collections.OrderedDict": OrderedDict, "torch.Size": tuple}
+_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "uint8": "fp8"}
 
 # These would be placeholders too. But no honest checkpoint names them, so its other contents are not to be trusted.
 _HOSTILE_MODULES = ("os", "posix", "nt", "subprocess", "sys", "runpy", "importlib", "shutil", "socket")
@@ -41,6 +42,15 @@ class Placeholder:
         pass
 
     __call__ = __setitem__ = append = extend = add = _ignore
+
+
+def plain_value(value: Any) -> Any:
+    """What a placeholder stands for, in words: a dtype as Megatron's flags spell it, and else its class."""
+    if isinstance(value, Placeholder):
+        return type(value).__name__
+    if isinstance(value, type):  # a dtype is pickled by name, as a class is
+        return _DTYPES.get(value.__name__, value.__name__)
+    return value
 
 
 class Unpickler(pickle.Unpickler):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megalite.checkpoint.manifest import Progress, RunRecord
-from megalite.checkpoint.megatron import experts, flat, names
+from megalite.checkpoint.megatron import experts, flat, names, releases, remainders, review
 from megalite.checkpoint.megatron.args import translate_flags
 from megalite.checkpoint.megatron.dist_format import DistFormat
 from megalite.checkpoint.megatron.lazy import Lazy
@@ -29,13 +29,15 @@ class _UnreadableOptimizer(UserError):
 class MegatronCheckpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.unsupported: Sequence[str] = ()
-        self.warnings: Sequence[str] = ()
         self._header_error: _UnreadableOptimizer | None = None
         self._checked: set[tuple[str, Box]] = set()
         with reading(path):
             self._format = _open_format(path)
             common, args = self._format.common, self._format.args
+            self._legacy = "language_model" in common.get("model", common.get("model0", {}))
+            findings = review.findings(args, legacy=self._legacy)
+            self.unsupported: Sequence[str] = findings.unsupported
+            self.warnings: Sequence[str] = [*findings.warnings, *releases.ignored_arguments(args, legacy=self._legacy)]
             self._members = experts.group(self._format.weights, args.get("num_experts") or 0)
             self._weights = {name: self._stack(name, self._format.weights.get) for name in self._members}
             self.shapes = {name: weight.shape for name, weight in self._weights.items() if weight}
@@ -47,12 +49,13 @@ class MegatronCheckpoint:
         if self._moments:
             try:
                 with self._decoding():
+                    remainders.check_master_dtype(args)
                     add_optimizer(self.run.progress, self._format.optimizer_header(), adam="exp_avg" in self._moments)
             except _UnreadableOptimizer as error:
                 self._header_error = error
 
     def read(self, state: str, name: str, box: Box) -> Tensor:
-        """A box's moments are given only if its master weights, found in the same way, round to the model's."""
+        """A box's moments are given only if its master weights, found in the same way, agree with the model's."""
         if not names.is_trained(name):
             return self._model_weight(name, box) if state == "weight" else torch.zeros(box.shape)
         if state == "weight":
@@ -81,11 +84,16 @@ class MegatronCheckpoint:
     def _master(self, name: str, box: Box, weight: Tensor) -> Tensor:
         with self._decoding():
             stored = self._optimizer_tensor(flat.MASTER, name)  # in fp32, the plain optimizer has no copy
-            master = weight if stored is None else _floats(stored, box, name)
+            master = weight if stored is None else stored.read(box)
             if stored is not None and not flat.rounds_to(master, weight):
-                raise ValueError(f"its copy of {name} differs from the model's")
+                master = self._master_from_remainders(name, master, weight)
         self._checked.add((name, box))
         return master
+
+    def _master_from_remainders(self, name: str, stored: Tensor, weight: Tensor) -> Tensor:
+        if not (remainders.possible(self._format.args) and remainders.are_remainders(stored, weight)):
+            raise ValueError(f"its copy of {name} differs from the model's")
+        return remainders.master(stored, weight)
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:
@@ -100,8 +108,8 @@ class MegatronCheckpoint:
 
     def _record(self, released: bool) -> RunRecord:
         common, args = self._format.common, self._format.args
-        legacy = "language_model" in common.get("model", common.get("model0", {}))
-        flags, vocab_size = translate_flags(args, self.path, legacy=legacy), self.shapes[names.WORDS][0]
+        flags = translate_flags(review.nearest_supported(args), self.path, legacy=self._legacy)
+        vocab_size = self.shapes[names.WORDS][0]
         layers = {names.layer_of(name) for name in self.shapes} - {None}
         if layers != set(range(flags["num_layers"])):
             raise ValueError(f"it holds {len(layers)} layers, and its arguments say {flags['num_layers']}")

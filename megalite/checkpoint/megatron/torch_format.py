@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megalite.checkpoint.megatron import flat, names, saved
+from megalite.checkpoint.megatron import flat, names, remainders, review, saved
 from megalite.checkpoint.megatron.args import stored_args
 from megalite.checkpoint.megatron.experts import Ranks
 from megalite.checkpoint.megatron.lazy import Lazy, deferred
@@ -32,6 +32,7 @@ class TorchFormat:
         self._weights_of, self._optimizer_of = functools.cache(self._find_weights), functools.cache(self._decode)
         self.common = self._load(min(path.glob("mp_rank_*/")) / MODEL_FILE)
         self.args = args = stored_args(self.common, path)
+        review.check_readable(args, path)
         self._ranks = Ranks(args)
         self._stages = args.get("pipeline_model_parallel_size") or 1
 
@@ -39,7 +40,8 @@ class TorchFormat:
         models = [_chunks(self._file(_Place(stage))) for stage in range(self._stages)]
         for chunk, stage in itertools.product(range(len(models[0])), range(self._stages)):
             self._first_layers[stage, chunk] = layers
-            layers += len({names.layer_of(names.translate(key, path)) for key in models[stage][chunk]} - {None})
+            with review.blaming_arguments(args):
+                layers += len({names.layer_of(names.translate(key, path)) for key in models[stage][chunk]} - {None})
 
         self._homes: dict[str, tuple[int, tuple[int, ...]]] = {}  # a name's stage, and the shape of its shards
         for stage in range(self._stages):
@@ -123,7 +125,11 @@ class TorchFormat:
             raise ValueError(f"it has {len(buffers)} flat buffers for {len(chunks)} chunks of the model")
         shards: flat.Shards = {}
         for buffer, chunk in zip(buffers, chunks, strict=True):
-            shards |= flat.decode(buffer, weights, self._packings(chunk, weights))
+            packings = list(self._packings(chunk, weights))
+            if remainders.in_buffer(buffer[0][flat.MASTER], self.args):
+                shards |= flat.decode_by_sizes(buffer, packings)
+            else:
+                shards |= flat.decode(buffer, weights, packings)
         return shards
 
     def _packings(self, order: list[Parameter], weights: Mapping[str, Lazy]) -> Iterator[flat.Packing]:
