@@ -25,7 +25,7 @@ def config_of(flags):
 
 def said(flags):
     config = config_of(flags)
-    job = Beginning(config=config, origin=None, tokenizer=None, vocab_size=128)
+    job = Beginning(config=config, origin=None, tokenizer=None, tokenizer_files={}, vocab_size=128)
     return "\n".join(differences(job, config.flags_without_effect))
 
 
