@@ -40,11 +40,10 @@ class IndexSize:
         if self._full and unstored > SMALL_BYTES:
             folder, free = self._full
             problems.append(f"{subject} do not fit in {folder}, which has {format_bytes(free)} free; {DISK_FIX}")
-        peak = self._peak_bytes()
-        mapped = max(_total(self._entries) - peak, 0)  # an entry is built first, and mapped after that
-        if problem := memory_problem(peak, mapped):
-            fix = MEMORY_FIX if self.missing else "raise the limit"
-            problems.append(f"{'building' if self.missing else 'mapping'} {subject} {problem}; {fix}")
+        if problem := memory_problem(0, mapped=_total(self._entries)):
+            problems.append(f"mapping {subject} {problem}; raise that limit, or shorten the run")
+        elif problem := memory_problem(self._peak_bytes()):
+            problems.append(f"building {subject} {problem}; {MEMORY_FIX}")
         elif problem := memory_problem(unstored, ranks=ranks_on_node):
             problems.append(f"a copy of {subject} for each rank {problem}; give a writable --data-cache-path")
         return problems

@@ -49,7 +49,7 @@ def memory_problem(private: int, mapped: int = 0, ranks: int = 1) -> str | None:
         if limit != resource.RLIM_INFINITY:
             limits.append((needed, limit - 1024 * status.get(field, 0), f"ulimit {option} leaves"))
     for needed, free, source in sorted(limits, key=lambda limit: limit[1]):
-        if needed > free:
+        if needed > max(free, 0):
             return f"needs {format_bytes(needed)} of memory, and {source} {format_bytes(max(free, 0))} free"
     return None
 

@@ -1,7 +1,9 @@
 """A checkpoint and the text of its steps, for `megalite inspect`. Nothing is written."""
 
 import dataclasses
+import functools
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +26,7 @@ from megalite.data.inspection import readable
 from megalite.data.mock import MockCorpus
 from megalite.data.open_files import OpenFiles
 from megalite.data.plan import Stream
+from megalite.data.progress import BuildProgress
 from megalite.data.samples import Corpus
 from megalite.data.splits import Corpora
 from megalite.data.timeline import Timeline
@@ -99,9 +102,9 @@ def step_text(
 
     phases = [phase for phase in record.plans[0].ahead(samples.start) if phase.start < samples.stop]
     corpora = _find_corpora([plan.streams[member] for member in phases[0].members], paths, tokenizer)
-    builder = SampleBuilder(
-        run.vocab_size, IndexCache(cache or run.flags.get("data_cache_path"), print, read_only=True)
-    )
+    progress = BuildProgress(functools.partial(print, file=sys.stderr))
+    indices = IndexCache(cache or run.flags.get("data_cache_path"), print, read_only=True, progress=progress)
+    builder = SampleBuilder(run.vocab_size, indices, progress)
     timeline = Timeline(phases, [builder.phase(plan, phase, corpora) for phase in phases], samples.stop)
     ahead = " (after this checkpoint; right if the data has not changed since)" * (step > run.progress.iteration)
     yield f"step {step:,}: samples {samples.start:,} to {samples.stop - 1:,}{ahead}"

@@ -58,6 +58,34 @@ def test_the_shuffle_in_blocks_is_numpys(monkeypatch, block, tail, dtype):
     assert len(shares) >= 40 and shares[-1] > 0.9
 
 
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+def test_the_shuffle_draws_as_numpy_does_on_both_sides_of_2_to_the_32(monkeypatch):
+    size, theirs = 2**32 + shuffle.BLOCK // 2, []
+
+    class Places:
+        """numpy reads the partner and then the place of each swap."""
+
+        def __len__(self):
+            return size
+
+        def __getitem__(self, place):
+            if len(theirs) == 2 * shuffle.BLOCK:
+                raise StopIteration
+            theirs.append(place)
+
+        def __setitem__(self, place, value):
+            pass
+
+    swap = mock.Mock(side_effect=StopIteration)
+    monkeypatch.setattr(shuffle, "_swap", swap)
+    with pytest.raises(StopIteration):
+        np.random.RandomState(5).shuffle(Places())
+    with pytest.raises(StopIteration):
+        shuffle.shuffle(Places(), np.random.RandomState(5))
+    _, places, partners = swap.call_args.args
+    assert (partners.tolist(), places.tolist()) == (theirs[::2], theirs[1::2])
+
+
 def test_the_cache_has_the_names_and_bytes_of_format_1(tmp_path, monkeypatch):
     """The hash is of the files that the first release writes."""
     monkeypatch.setattr(cache, "IO_BYTES", 256)
