@@ -12,9 +12,9 @@ def main(argv: Sequence[str]) -> None:
     description = "Tokenize JSON Lines, JSON arrays, Parquet or plain text into .bin and .idx files."
     values = FlagParser("megalite preprocess", description, [PreprocessConfig, TokenizerConfig]).read(ours)
     config, tokenizer_config = build(PreprocessConfig, values), build(TokenizerConfig, values)
-    if "--vocab-extra-ids" in ignored and tokenizer_config.appends_special_tokens:
-        refusals.append("--vocab-extra-ids is not supported with the legacy SentencePieceTokenizer; leave it out")
     refuse([*refusals, *config.problems(), *tokenizer_config.problems()])
+    if "vocab_extra_ids" in values and not tokenizer_config.appends_special_tokens:
+        ignored.append("--vocab-extra-ids")
     if ignored:
         print(f"no effect here: {' '.join(ignored)}")
 

@@ -18,7 +18,6 @@ NO_EFFECT = (
     "--padded-vocab-size",
     "--performance-dir",
     "--use-gigatoken",
-    "--vocab-extra-ids",
     "--workers-to-check",
     *(f"--{off}-{step}" for off in ("no", "disable") for step in ("pad-vocab-size", "save-tokenizer-assets")),
 )

@@ -41,6 +41,9 @@ class TokenizerConfig:
     legacy_tokenizer: bool = flag(
         False, "give the ids of Megatron's tokenizers up to 0.14", replaceable=True, resume="listed"
     )
+    vocab_extra_ids: int = flag(
+        0, "<extra_id_N> tokens that the legacy SentencePieceTokenizer appends", at_least=0, replaceable=True
+    )
     tiktoken_pattern: str | None = flag(None, "how TikTokenizer cuts text into words (v2)", choices=("v1", "v2"))
     tiktoken_num_special_tokens: int = flag(1000, "ids that TikTokenizer keeps for special tokens", at_least=1)
     tiktoken_special_tokens: tuple[str, ...] = flag((), "the first of them, which must include <unk> <s> </s>")
@@ -52,7 +55,7 @@ class TokenizerConfig:
 
     @property
     def appends_special_tokens(self) -> bool:
-        """Whether <EOD> and the like follow the vocabulary."""
+        """Whether <EOD> and the like follow the vocabulary. Only then has --vocab-extra-ids an effect."""
         return self.legacy_tokenizer and self.tokenizer_type == "SentencePieceTokenizer"
 
     def problems(self) -> Iterator[str]:

@@ -196,7 +196,7 @@ def _convert_sentencepiece(config: TokenizerConfig) -> _Converted:
     model = SentencePieceProcessor(model_file=config.tokenizer_model)
     backend = convert_sentencepiece(model)
     if config.appends_special_tokens:
-        special_tokens = legacy_special_tokens(model, extra_ids=0)
+        special_tokens = legacy_special_tokens(model, config.vocab_extra_ids)
         backend.add_special_tokens([tokenizers.AddedToken(token, normalized=False) for token in special_tokens])
     elif config.legacy_tokenizer and config.tokenizer_type == "Llama2Tokenizer":
         bos = model.id_to_piece(model.bos_id())

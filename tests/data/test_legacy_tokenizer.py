@@ -93,3 +93,10 @@ def test_gpt2_reads_its_end_token_as_plain_text_and_needs_a_header(tmp_path, pre
     Path(vocab_file).write_text(json.dumps({"t": 0, "w": 1, "tw": 2, "<|endoftext|>": 3}))
     assert load("GPT2BPETokenizer", **files).encode("tw") == [2]
     assert load("GPT2BPETokenizer", **files, legacy_tokenizer=True).encode("tw") == [0, 1]
+
+
+def test_extra_ids_follow_the_legacy_special_tokens(preprocess, model):
+    flags = ["--tokenizer-type", "SentencePieceTokenizer", "--tokenizer-model", model, "--vocab-extra-ids", 12]
+    ids, output = preprocess("<extra_id_11><extra_id_1>", *flags, "--legacy-tokenizer")
+    assert ids == [76, 66, 62] and "no effect" not in output
+    assert "no effect here: --vocab-extra-ids" in preprocess("the fox", *flags)[1]

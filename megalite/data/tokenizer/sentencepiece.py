@@ -29,7 +29,7 @@ def load_sentencepiece(config: TokenizerConfig) -> Tokenizer:
             f"--tokenizer-model {path} is not a SentencePiece model (a tokenizer.json needs HuggingFaceTokenizer)"
         ) from None
     if config.appends_special_tokens:
-        return _with_special_tokens(model, path, extra_ids=0)
+        return _with_special_tokens(model, path, config.vocab_extra_ids)
     if config.legacy_tokenizer and config.tokenizer_type == "Llama2Tokenizer":
         return _with_bos(model, path)
     return _bare(model, path)
