@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from megalite.config.parsing import ExtraFlags, parse_job
 from megalite.errors import reported_errors
-from megalite.training.launchers import adopt_launcher
+from megalite.training.launchers import LOCAL_RANK_FLAGS, adopt_launcher
 from megalite.training.recipe import Recipe, gpt, next_token_loss
 from megalite.training.stopping import Requests
 
@@ -27,9 +28,12 @@ def pretrain(
 ) -> None:
     """Run the job that `argv`, by default the command line, describes. With --verify-layout, check it instead."""
     with reported_errors():
-        adopt_launcher()
         flags = sys.argv[1:] if argv is None else argv
+        follows_local_rank_flag = adopt_launcher(flags)
         config = parse_job(flags, extra_flags=extra_flags, own_data=dataset is not None, stored_flags=stored_flags)
+        if follows_local_rank_flag:
+            without_effect = tuple(name for name in config.flags_without_effect if name not in LOCAL_RANK_FLAGS)
+            config = dataclasses.replace(config, flags_without_effect=without_effect)
         recipe = Recipe(model, objective, dataset)
 
         # Imports are late, so that --help and a wrong flag do not wait for torch, and an early signal is caught.

@@ -32,7 +32,8 @@ def choose_device() -> torch.device:
     if not has_gpus():
         return torch.device("cpu")
     ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-    index = local_rank()
+    # With no LOCAL_RANK, the ranks were started by hand, and are taken to fill one node after another.
+    index = local_rank() if "LOCAL_RANK" in os.environ else int(os.environ.get("RANK", 0)) % gpus
     if gpus == 1 and LAUNCHER in os.environ and "CUDA_VISIBLE_DEVICES" in os.environ:
         ranks, index = 1, 0  # as with srun --gpus-per-task 1, each rank sees only its own
     if max(ranks, index + 1) > gpus:

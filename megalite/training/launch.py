@@ -79,8 +79,10 @@ def initialize(
 def _join(layout: Layout, parallel: ParallelConfig, *, check: bool = False, may_idle: bool = True) -> Iterator[MPU]:
     if layout.size() > 1 and (missing := {"RANK", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys()):
         raise UserError(f"WORLD_SIZE is {layout.size()}, but {min(missing)} is not set; use torchrun, srun or mpirun")
-    device, timeout = choose_device(), timedelta(minutes=parallel.distributed_timeout_minutes)
     rank = int(os.environ.get("RANK", 0))
+    if not 0 <= rank < layout.size():
+        raise UserError(f"RANK is {rank}, but the job has {layout.size()} ranks; set WORLD_SIZE too, or unset RANK")
+    device, timeout = choose_device(), timedelta(minutes=parallel.distributed_timeout_minutes)
     store = meet(rank, layout.size(), device.type, timeout) if layout.size() > 1 else None
     with (
         connect(layout, rank, device, timeout, store, strict=check and device.type == "cpu") as mpu,

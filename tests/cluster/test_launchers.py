@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from examples.demo import free_port
 from megalite.errors import UserError
 from megalite.training.device import choose_device
 from megalite.training.doctor import describe
-from megalite.training.launchers import torchrun_variables
+from megalite.training.launch import launch
+from megalite.training.launchers import adopt_launcher, torchrun_variables
 from tests.cluster.helpers import (
     DEADLINE,
     RANK,
@@ -34,8 +36,12 @@ MPI = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=
 JSRUN = "JSM_NAMESPACE_RANK=7 JSM_NAMESPACE_SIZE=12 JSM_NAMESPACE_LOCAL_RANK=1 JSM_NAMESPACE_LOCAL_SIZE=6"
 
 
+def variables(text):
+    return {name: value.replace("+", " ") for name, value in re.findall(r"(\w+)=(\S+)", text)}
+
+
 def translate(text):
-    return torchrun_variables({name: value.replace("+", " ") for name, value in re.findall(r"(\w+)=(\S+)", text)})
+    return torchrun_variables(variables(text))
 
 
 @pytest.mark.parametrize(
@@ -43,6 +49,11 @@ def translate(text):
     [
         (SRUN, "17 20 1 4 gpu07"),
         (f"{SRUN} MASTER_ADDR=ib0 WORLD_SIZE=20", "17 20 1 4 ib0"),
+        (f"{SRUN} RANK=17", "17 20 1 4 gpu07"),
+        (f"{SRUN} RANK=17 LOCAL_RANK=2 WORLD_SIZE=20", "17 20 2 4 gpu07"),
+        (f"{SRUN} RANK=0 LOCAL_RANK=0 WORLD_SIZE=20", "17 20 1 4 gpu07"),  # exported by the batch script
+        (f"{MPI} RANK=5 WORLD_SIZE=8 MASTER_ADDR=h", "5 8 1 4 h"),
+        (f"{JSRUN} {MPI} LSB_MCPU_HOSTS=batch1+1+h1+42+h2+42", "7 12 1 6 h1"),
         (f"{SRUN} {MPI}", "5 8 1 4 a1"),
         (f"{MPI} LSF_PM_TASKID=1 LSB_MCPU_HOSTS=h1+4+h2+4+", "5 8 1 4 h1"),
         ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", "1 2 1 2 127.0.0.1"),
@@ -56,9 +67,25 @@ def test_a_rank_finds_its_place(environment, expected):
     assert [found[name] for name in names] == expected.split()
 
 
-@pytest.mark.parametrize("environment", ["", BATCH, f"{SRUN} RANK=3", f"{SRUN} SLURM_PTY_PORT=1", "LSB_MCPU_HOSTS=h+4"])
-def test_a_batch_script_a_shell_and_torchruns_ranks_are_left_alone(environment):
+@pytest.mark.parametrize(
+    "environment",
+    ["", BATCH, f"{SRUN} RANK=3 TORCHELASTIC_RUN_ID=7", f"{SRUN} RANK=3 WORLD_SIZE=160", "LSB_MCPU_HOSTS=h+4"],
+)
+def test_a_batch_script_and_the_ranks_of_an_inner_launcher_are_left_alone(environment):
     assert translate(environment) == {}
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc"), reason="SLURM runs on Linux")
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_command_typed_in_an_interactive_shell_is_no_rank_but_a_task_of_its_srun_is(terminal, monkeypatch):
+    ours, theirs = os.openpty()
+    with subprocess.Popen(["sleep", "600"], stdin=theirs if terminal else subprocess.DEVNULL) as task:
+        found = translate(f"{SRUN} SLURM_PTY_PORT=1 SLURM_TASK_PID={task.pid}")
+        task.kill()
+    os.close(ours)
+    os.close(theirs)
+    monkeypatch.setattr(os, "isatty", lambda descriptor: terminal)
+    assert found == translate(f"{SRUN} SLURM_PTY_PORT=1") == ({} if terminal else translate(SRUN))
 
 
 def test_the_port_is_the_steps_own():
@@ -92,11 +119,39 @@ def test_a_rank_takes_the_gpu_of_its_place_or_the_only_one_that_it_is_shown(monk
         choose_device()
 
 
+@pytest.mark.parametrize(
+    ("environment", "flags", "gpu", "followed"),
+    [
+        ("RANK=5 WORLD_SIZE=8", "--local-rank 3", 3, True),
+        ("RANK=5 WORLD_SIZE=8", "--local_rank=2 --bf16", 2, True),
+        ("RANK=6 WORLD_SIZE=8", "--local-rank -1", 2, False),
+        (f"{SRUN} RANK=17", "", 1, False),
+        (f"{SRUN} RANK=17", "--local-rank 2", 2, True),
+        (SRUN, "--local-rank 0", 1, False),  # $SLURM_LOCALID, as the batch script expands it
+        ("RANK=3 LOCAL_RANK=3 TORCHELASTIC_RUN_ID=7", "--local-rank 0", 3, False),
+    ],
+)
+def test_a_rank_has_its_own_gpu_whatever_is_exported(monkeypatch, environment, flags, gpu, followed):
+    monkeypatch.setattr(os, "environ", variables(environment))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr("megalite.training.device.open_gpu", lambda index: torch.device("cuda", index))
+    assert (adopt_launcher(flags.split()), choose_device().index) == (followed, gpu)
+
+
+def test_a_rank_outside_the_job_is_refused(gpt2, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    with pytest.raises(UserError, match="RANK is 1, but the job has 1"), launch(gpt2.config):
+        pass
+
+
 def test_ranks_train_from_lsfs_variables(job, uninterrupted, tmp_path):
     shared = {"LSB_JOBID": "5", "LSB_MCPU_HOSTS": "127.0.0.1 1 other 1 ", "MASTER_PORT": str(free_port())}
     environments = [shared | {"LSF_PM_TASKID": task} for task in "12"]
-    statuses, log = run_forked(["pretrain", *job.argv, "--save", str(tmp_path)], environments, tmp_path / "log")
+    argv = ["pretrain", *job.argv, "--save", str(tmp_path), "--local-rank", "0"]
+    statuses, log = run_forked(argv, environments, tmp_path / "log")
     assert statuses == [0, 0], log
+    assert "--local-rank" not in log  # among the flags with no effect
     assert_same_checkpoint(tmp_path, uninterrupted)
 
 
