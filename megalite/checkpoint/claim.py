@@ -5,6 +5,7 @@ it. A job that starts takes away the folders of earlier ones, whose renames then
 and no lock that a killed or frozen job could keep.
 """
 
+import fnmatch
 import itertools
 import secrets
 import shutil
@@ -13,7 +14,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from megalite.checkpoint.folder import BESIDE, TRACKER, checkpoint_path
+from megalite.checkpoint.faults import exists, is_folder, names_in, retrying
+from megalite.checkpoint.folder import BESIDE, TRACKER, checkpoint_path, rehearse_save
 from megalite.checkpoint.index import INDEX, Row, paginate
 from megalite.checkpoint.manifest import MANIFEST, Manifest, RunRecord
 from megalite.checkpoint.shard import Receipt
@@ -29,11 +31,13 @@ class Claim:
 
     @classmethod
     def take(cls, root: Path) -> "Claim":
+        rehearse_save(root)
         path = _new_name(root)
-        path.mkdir(parents=True)  # first, so that of two jobs that start at once, at least one sees the other
-        for other in set(root.glob(_PREFIX + "[0-9a-f]" * _DIGITS)) - {path}:
-            with suppress(FileNotFoundError):
-                shutil.rmtree(other.rename(_new_name(root)), ignore_errors=True)
+        # First, so that of two jobs that start at once, at least one sees the other.
+        retrying(lambda: path.mkdir(exist_ok=True), path)
+        for other in fnmatch.filter(names_in(root), _PREFIX + "[0-9a-f]" * _DIGITS):
+            if other != path.name:
+                _take_away(root / other)
         return cls(path)
 
     @property
@@ -41,14 +45,14 @@ class Claim:
         return self.path.parent
 
     def check(self) -> None:
-        if not self.path.is_dir():
+        if not is_folder(self.path):
             raise UserError(f"another job has taken over {self.root}, or it was moved; give each job its own --save")
 
     def draft(self, iteration: int) -> Path:
         return self.path / f"iter_{iteration:07d}"
 
     def is_publishing(self, iteration: int) -> bool:
-        return self.draft(iteration).exists() or (self.path / TRACKER).exists()
+        return exists(self.draft(iteration)) or exists(self.path / TRACKER)
 
     def publish(
         self, run: RunRecord, states: Sequence[str], shapes: Mapping[str, tuple[int, ...]], receipts: Iterable[Receipt]
@@ -64,23 +68,36 @@ class Claim:
         draft, final = self.draft(iteration), checkpoint_path(self.root, iteration)
         _write(draft / INDEX, index)
         _write(draft / MANIFEST, manifest.to_json())
-        sync(draft)
+        _sync(draft)
         _write(self.path / TRACKER, b"%d" % iteration)
 
-        if final.exists() and not (final / MANIFEST).exists():  # Megatron's, which is never touched
+        if exists(final) and not exists(final / MANIFEST):  # Megatron's, which is never touched
             final = final.with_suffix(BESIDE)
-        if final.exists():  # another run's, a damaged one, or one that this run was taken back before
+        if exists(final):  # another run's, a damaged one, or one that this run was taken back before
             names = (final.with_suffix(f".replaced-{number}") for number in itertools.count(1))
             self.check()
-            final.rename(next(name for name in names if not name.exists()))
-        draft.rename(final)
-        sync(self.root)  # so that no crash keeps the new tracker without its checkpoint
-        (self.path / TRACKER).replace(self.root / TRACKER)
-        sync(self.root)
+            self._rename(final, next(name for name in names if not exists(name)))
+        self._rename(draft, final)
+        _sync(self.root)  # so that no crash keeps the new tracker without its checkpoint
+        self._rename(self.path / TRACKER, self.root / TRACKER)
+        _sync(self.root)
 
     def remove(self, checkpoint: Path) -> None:
         """It vanishes whole, so a kill leaves no part of it where a checkpoint is looked for."""
         shutil.rmtree(checkpoint.rename(self.path / f"{checkpoint.name}.removed"))
+
+    def _rename(self, source: Path, target: Path) -> None:
+        attempts = itertools.count()
+
+        def attempt() -> None:
+            if next(attempts) > 0:
+                was_done = not exists(source)  # the server may have renamed it, and its answer been lost
+                self.check()
+                if was_done:
+                    return
+            source.replace(target)
+
+        retrying(attempt, source)
 
     def release(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
@@ -90,6 +107,20 @@ def _new_name(root: Path) -> Path:
     return root / (_PREFIX + secrets.token_hex(_DIGITS // 2))
 
 
+def _take_away(other: Path) -> None:
+    removed = _new_name(other.parent)
+    with suppress(FileNotFoundError):
+        retrying(lambda: other.rename(removed), other)
+    shutil.rmtree(removed, ignore_errors=True)
+
+
 def _write(path: Path, content: bytes) -> None:
-    path.write_bytes(content)
-    sync(path)
+    def attempt() -> None:  # a failed fsync may have dropped the pages, so they are written again too
+        path.write_bytes(content)
+        sync(path)
+
+    retrying(attempt, path)
+
+
+def _sync(folder: Path) -> None:
+    retrying(lambda: sync(folder), folder)

@@ -1,6 +1,8 @@
 """Failures of files: telling damage from the rest, waiting out a slow file system, and failing on all ranks at once."""
 
+import errno
 import os
+import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,25 +14,106 @@ from megalite.errors import PeerError, UserError, describe
 
 Result = TypeVar("Result")
 
-# Seconds for a file that another node has written to show. NFS caches a folder's entries for up to 60.
+# Seconds for a file that another node has written to show, or for an I/O error to pass.
+# NFS caches a folder's entries for up to 60.
 PATIENCE = 90.0
+
+# What NFS, Lustre and FUSE mounts give while a server fails over or a client reconnects.
+_TRANSIENT = {
+    errno.ESTALE,
+    errno.EIO,
+    errno.ETIMEDOUT,
+    errno.ESHUTDOWN,
+    errno.ENOTCONN,
+    errno.ECONNRESET,
+    errno.ECONNABORTED,
+    errno.EHOSTDOWN,
+    errno.EAGAIN,
+}
 
 
 class DamageError(UserError):
     """A checkpoint's file is missing, or is not what was written. An earlier checkpoint may serve."""
 
 
+class FileSystemError(UserError):
+    """An I/O error outlasted the retries. It says nothing of the file's content, so no run is rolled back for it."""
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Blame the file for what goes wrong in reading and decoding it."""
+    """Blame the file for what is wrong with its content. Other errors, as of permissions or I/O, only get its name."""
     try:
         yield
     except FileNotFoundError as error:
         raise DamageError(f"{path} is missing") from error
-    except PermissionError:  # the file may be sound
+    except (IsADirectoryError, NotADirectoryError) as error:
+        raise DamageError(f"{path} is damaged: {error.strerror}") from error
+    except OSError as error:
+        error.filename = error.filename or str(path)
         raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise DamageError(f"{path} is damaged: {str(error)[:200]}") from error
+
+
+def retrying(action: Callable[[], Result], path: Path) -> Result:
+    """Repeat an action on `path` while it meets a transient I/O error. Each attempt must open its files anew."""
+    deadline, pause = time.monotonic() + PATIENCE, 0.01
+    while True:
+        try:
+            return action()
+        except FileSystemError:
+            raise
+        except (OSError, UserError) as error:
+            cause = transient_cause(error)
+            if cause is None:
+                raise
+            if time.monotonic() > deadline:
+                raise FileSystemError(
+                    f"{cause.filename or path}: {cause.strerror}, for {PATIENCE:.0f} s on end; check its file system"
+                ) from error
+        time.sleep(pause)
+        pause = min(2 * pause, 5.0)
+        refresh(path)
+
+
+def transient_cause(error: BaseException | None) -> OSError | None:
+    """Libraries such as zipfile report an I/O error as a malformed file, so look down the chain."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in _TRANSIENT:
+            return error
+        error = error.__cause__ or error.__context__
+    return None
+
+
+# Newer versions of pathlib's exists, is_dir and glob take any I/O error for "not there". A job could then start afresh.
+
+
+def exists(path: Path) -> bool:
+    return _mode(path) is not None
+
+
+def is_folder(path: Path) -> bool:
+    return stat.S_ISDIR(_mode(path) or 0)
+
+
+def names_in(folder: Path) -> list[str]:
+    """Nothing, if it is no folder that may be listed."""
+    if not is_folder(folder):
+        return []
+    try:
+        return retrying(lambda: os.listdir(folder), folder)
+    except (FileNotFoundError, PermissionError):
+        return []
+
+
+def _mode(path: Path) -> int | None:
+    try:
+        return retrying(path.stat, path).st_mode
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise
 
 
 def patiently(action: Callable[[], Result], folder: Path) -> Result:
@@ -38,7 +121,9 @@ def patiently(action: Callable[[], Result], folder: Path) -> Result:
     deadline = time.monotonic() + PATIENCE
     while True:
         try:
-            return action()
+            return retrying(action, folder)
+        except FileSystemError:
+            raise
         except (FileNotFoundError, UserError) as error:
             if time.monotonic() > deadline:
                 raise UserError(f"{explain(error)} on this node; all ranks must see {folder}") from error

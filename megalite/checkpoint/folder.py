@@ -1,13 +1,15 @@
 """The folder of --save and --load: an iter_N folder for each checkpoint, and a tracker that names the latest."""
 
+import fnmatch
 import os
 import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from megalite.checkpoint.faults import DamageError, reading
+from megalite.checkpoint.faults import DamageError, exists, is_folder, names_in, reading, retrying, transient_cause
 from megalite.checkpoint.manifest import MANIFEST
+from megalite.disk import sync
 from megalite.errors import UserError, describe
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -17,11 +19,11 @@ _MEGATRON_FILES = (".metadata", "common.pt", "*.distcp", "mp_rank_*")
 
 def checkpoint_path(root: Path, iteration: int) -> Path:
     path = root / f"iter_{iteration:07d}"
-    return path.with_suffix(BESIDE) if path.with_suffix(BESIDE).exists() else path
+    return path.with_suffix(BESIDE) if exists(path.with_suffix(BESIDE)) else path
 
 
 def saved_iterations(root: Path) -> list[int]:
-    matches = (re.fullmatch(rf"iter_(\d{{7,}})({re.escape(BESIDE)})?", path.name) for path in root.glob("iter_*"))
+    matches = (re.fullmatch(rf"iter_(\d{{7,}})({re.escape(BESIDE)})?", name) for name in names_in(root))
     return sorted({int(match[1]) for match in matches if match})
 
 
@@ -45,7 +47,7 @@ def resume_order(
     Without a sound tracker, they are the `preferred` ones, if there are any.
     """
     paths = [checkpoint_path(root, iteration) for iteration in reversed(saved_iterations(root))]
-    ours = [path for path in paths if (path / MANIFEST).exists() or not _is_checkpoint(path)]
+    ours = [path for path in paths if exists(path / MANIFEST) or not _is_checkpoint(path)]
 
     def guess(problem: object, among: list[Path]) -> list[Path]:
         among = list(filter(preferred, among)) or among
@@ -60,7 +62,7 @@ def resume_order(
         return guess(error, ours)
     if latest is None or latest not in paths:
         return [latest] if latest else []
-    if not (root / TRACKER).exists():
+    if not exists(root / TRACKER):
         return guess(f"{root / TRACKER} is missing", paths)
     place = paths.index(latest)
     if later := [path for path in paths[:place] if path in ours and preferred(path)]:  # as after going back
@@ -69,17 +71,16 @@ def resume_order(
 
 
 def _latest(root: Path) -> Path | None:
-    if _is_checkpoint(root) or any(root.glob("rank_*.safetensors")):
+    if _is_checkpoint(root) or _holds(root, "rank_*.safetensors"):
         return root
-    if (root / "latest").is_file() and any(root.glob("global_step*")):
+    if exists(root / "latest") and not is_folder(root / "latest") and _holds(root, "global_step*"):
         raise UserError(f"{root} is in DeepSpeed's format; convert it to Megatron's torch or torch_dist format")
-    if (root / TRACKER).exists():
-        with reading(root / TRACKER), (root / TRACKER).open(encoding="utf-8-sig", errors="replace") as file:
-            text = file.read(100).strip()
+    if exists(root / TRACKER):
+        text = retrying(lambda: _read_tracker(root), root / TRACKER)
         if text != "release" and not text.isdecimal():
             raise DamageError(f"{root / TRACKER} should hold an iteration number, not {text[:40]!r}")
         path = root / text if text == "release" else checkpoint_path(root, int(text))
-        if not path.is_dir():
+        if not is_folder(path):
             raise DamageError(f"{root / TRACKER} names {path.name}, which is missing")
         return path
     if iterations := saved_iterations(root):  # the first save was cut off just before its tracker
@@ -87,29 +88,64 @@ def _latest(root: Path) -> Path | None:
     return root / "release" if _is_checkpoint(root / "release") else None
 
 
+def _read_tracker(root: Path) -> str:
+    with reading(root / TRACKER), (root / TRACKER).open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(100).strip()
+
+
 def _is_checkpoint(path: Path) -> bool:
-    if (path / MANIFEST).exists():
+    if exists(path / MANIFEST):
         return True
-    holds_others = (path / TRACKER).exists() or any(path.glob("iter_*"))
-    return not holds_others and any(any(path.glob(pattern)) for pattern in _MEGATRON_FILES)
+    holds_others = exists(path / TRACKER) or _holds(path, "iter_*")
+    return not holds_others and _holds(path, *_MEGATRON_FILES)
+
+
+def _holds(folder: Path, *patterns: str) -> bool:
+    names = names_in(folder)
+    return any(fnmatch.filter(names, pattern) for pattern in patterns)
 
 
 def check_writable(root: Path, after: int, *, dry: bool) -> list[int]:
     """Fail now if saves will. Return the iterations of the checkpoints that saves may meet."""
     if _is_checkpoint(root):
         raise UserError(f"--save {root} is a checkpoint; give the folder that holds it")
-    nearest = next(path for path in (root.absolute(), *root.absolute().parents) if path.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+    nearest = next(path for path in (root.absolute(), *root.absolute().parents) if exists(path))
+    if not (is_folder(nearest) and os.access(nearest, os.W_OK)):
         raise UserError(f"--save {root}: {nearest} is not a folder that can be written")
-    try:
-        if not dry:  # a quota or a network file system can refuse what the permissions allow
-            root.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=root).close()
-    except OSError as error:
-        raise UserError(f"--save {root} is not a folder that can be written ({describe(error)})") from error
+    if not dry:
+        rehearse_save(root)
     later = [iteration for iteration in saved_iterations(root) if iteration > after]
     for path in (checkpoint_path(root, iteration) for iteration in later):
         # Beside a tracker, it is a save that was cut off.
-        if not _is_checkpoint(path) and not (root / TRACKER).exists():
+        if not _is_checkpoint(path) and not exists(root / TRACKER):
             raise UserError(f"--save {root} holds {path.name}, which megalite did not write; choose another folder")
     return later
+
+
+def rehearse_save(root: Path) -> None:
+    """Make each kind of call that a save makes. A quota or a mount can refuse what the permissions allow."""
+    try:
+        retrying(lambda: _rehearse(root), root)
+    except OSError as error:
+        raise UserError(f"--save {root} is not a folder that can be written ({describe(error)})") from error
+
+
+def _rehearse(root: Path) -> None:
+    root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".megalite-probe-", dir=root, ignore_cleanup_errors=True) as name:
+        draft, final = Path(name, "draft"), Path(name, "final")
+        draft.mkdir()
+        for file in (draft / "old", draft / "new"):  # some mounts of object storage rename only empty folders
+            file.write_bytes(b"0")
+            sync(file)
+        sync(draft)
+        try:
+            draft.rename(final)
+            (final / "new").replace(final / "old")
+        except OSError as error:
+            if transient_cause(error):
+                raise
+            raise UserError(
+                f"{root} is on a file system that cannot rename folders or replace files ({error.strerror}), which "
+                "is how a checkpoint is published; save to another one, and copy finished checkpoints from there"
+            ) from error

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megalite.checkpoint.faults import reading
+from megalite.checkpoint.faults import reading, retrying
 from megalite.core.sharding import Box
 
 INDEX = "boxes.jsonl"
@@ -48,7 +48,11 @@ def paginate(rows_of: Mapping[str, Sequence[Row]]) -> tuple[bytes, dict[str, lis
 
 
 def read_page(folder: Path, page: Page) -> list[StoredBox]:
-    with reading(folder / INDEX), (folder / INDEX).open("rb") as file:
+    return retrying(lambda: _read_page(folder / INDEX, page), folder / INDEX)
+
+
+def _read_page(path: Path, page: Page) -> list[StoredBox]:
+    with reading(path), path.open("rb") as file:
         file.seek(page.offset)
         line = file.read(page.length)
         if zlib.crc32(line) != page.checksum:

@@ -5,16 +5,14 @@ import os
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megalite.checkpoint.faults import DamageError, reading
+from megalite.checkpoint.faults import DamageError, reading, retrying
 from megalite.checkpoint.index import INDEX, StoredBox, read_page
 from megalite.checkpoint.manifest import MANIFEST, read_manifest
-from megalite.checkpoint.shard import check_header, raw_bytes, tensor_key
+from megalite.checkpoint.shard import ShardReader, check_header, raw_bytes
 from megalite.core.sharding import Box
 
 
@@ -59,21 +57,25 @@ class NativeCheckpoint:
     def _read_stored(self, state: str, name: str, stored: StoredBox) -> Tensor:
         with reading(self.path / INDEX):
             file, expected = self.path / stored.file, stored.checksums[self.states.index(state)]
-        with reading(file):
-            try:
-                values = self._open(stored.file).get_tensor(tensor_key(state, name, stored.box))
-            except SafetensorError as error:
-                raise ValueError(error) from error
-            intact = values.is_floating_point() and values.shape == stored.box.shape
-            if not intact or zlib.crc32(raw_bytes(values)) != expected:
-                raise ValueError(f"the {state} of {name} does not match its checksum")
-        return values
+
+        def attempt() -> Tensor:
+            with reading(file):
+                try:
+                    values = self._open(stored.file).read(state, name, stored.box)
+                except OSError:
+                    self._open.cache_clear()  # a stale handle stays stale
+                    raise
+                if zlib.crc32(raw_bytes(values)) != expected:
+                    raise ValueError(f"the {state} of {name} does not match its checksum")
+            return values
+
+        return retrying(attempt, file)
 
 
-def _open(folder: Path, files: dict[str, tuple[int, ...]], name: str) -> Any:
+def _open(folder: Path, files: dict[str, tuple[int, ...]], name: str) -> ShardReader:
     if files[name]:
         check_header(folder / name, *files[name])
-    return safe_open(folder / name, "pt")
+    return ShardReader(folder / name)
 
 
 def _overlap(one: Box, other: Box) -> bool:
