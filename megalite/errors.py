@@ -4,7 +4,9 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from megalite.streams import flush_or_discard, open_closed_streams
 
 LAUNCHER = "MEGALITE_LAUNCHER"  # the variable that names a launcher other than torchrun
 
@@ -30,8 +32,10 @@ def under_launcher() -> bool:
 @contextmanager
 def reported_errors() -> Iterator[None]:
     """Turn the errors of a command into one message and a failing exit status."""
+    open_closed_streams()
     try:
-        yield
+        with _flushed_output():
+            yield
     except UserError as error:
         _fail(str(error), second_hand=isinstance(error, PeerError))
     except BrokenPipeError:  # the reader of our output has left, as `head` does
@@ -40,6 +44,28 @@ def reported_errors() -> Iterator[None]:
         _fail(describe(error))
     except KeyboardInterrupt:
         _fail("interrupted", status=130)
+    except Exception as error:
+        if not _follows_ctrl_c(error):
+            raise
+        _fail("interrupted", status=130)
+
+
+@contextmanager
+def _flushed_output() -> Iterator[None]:
+    """Left to the interpreter's exit, a failure to write would be printed as an exception."""
+    try:
+        yield
+    except SystemExit:  # as after --help
+        sys.stdout.flush()
+        raise
+    sys.stdout.flush()
+
+
+def _follows_ctrl_c(error: BaseException | None) -> bool:
+    """An import or a compilation that is cut off may turn the interrupt into an error of its own."""
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
 
 
 def _fail(message: str, *, status: int = 1, second_hand: bool = False) -> None:
@@ -50,8 +76,10 @@ def _fail(message: str, *, status: int = 1, second_hand: bool = False) -> None:
         if second_hand:
             turn += int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         time.sleep(2 * turn)
-    sys.stdout.flush()
-    print(f"megalite: error: {message}\n", end="", file=sys.stderr, flush=True)  # one write
+    flush_or_discard(sys.stdout)
+    with suppress(OSError):
+        sys.stderr.write(f"megalite: error: {message}\n")  # one write
+    flush_or_discard(sys.stderr)
     if under_launcher():
         os._exit(status)  # an orderly exit could wait for ranks that are stuck in a collective
     sys.exit(status)

@@ -48,7 +48,7 @@ def pretrain(
             verify(config, recipe)
         else:
             requests = Requests(config, first=int(os.environ.get("RANK", 0)) == 0)
-            with requests.catching_exit_signal():
+            with requests.surviving_log_errors(), requests.catching_exit_signal():
                 from megalite.training.launch import launch
                 from megalite.training.loop import train
 

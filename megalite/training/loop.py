@@ -1,10 +1,14 @@
 """The training loop: steps, with logs, validations and saves between them."""
 
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from datetime import datetime
+from functools import partial
+from pathlib import Path
 
+from megalite.checkpoint.faults import retrying
 from megalite.config.job import Config
+from megalite.core.kernels.compiler_signals import compilers_shielded_from
 from megalite.core.mpu import MPU
 from megalite.data.batches import BatchLoader
 from megalite.errors import under_launcher
@@ -27,7 +31,8 @@ def train(config: Config, mpu: MPU, recipe: Recipe, requests: Requests | None = 
     metrics = Metrics(session.trainer, _last_iteration(session), _flops_per_token(session), peak)
     try:
         with (
-            requests.catching_ctrl_c(),
+            requests.catching_terminal_signals(),
+            compilers_shielded_from(requests.caught_signals) if session.kernels.compiled else nullcontext(),
             closing(Profiler(config, mpu)) as profiler,
             closing(Collector(config)) as collector,
         ):
@@ -41,8 +46,11 @@ def train(config: Config, mpu: MPU, recipe: Recipe, requests: Requests | None = 
         raise
     metrics.close(failed=False)
     session.close()
-    if reason == Request.INTERRUPT.value and mpu.world.size == 1 and not under_launcher():
-        raise KeyboardInterrupt  # a shell script that runs this should end too
+    if mpu.world.size == 1 and not under_launcher():  # a shell script that runs this should end too
+        if reason == Request.INTERRUPT.value:
+            raise KeyboardInterrupt
+        if reason == Request.HANGUP.value:
+            raise BrokenPipeError
 
 
 def _flops_per_token(session: Session) -> int | None:
@@ -92,7 +100,7 @@ def _run_steps(
             session.report("warning: nothing is saved, because there is no --save folder")
         if waits:
             session.finish_saves()
-            requests.remove_triggers(agreed)
+            retrying(partial(requests.remove_triggers, agreed), Path(config.checkpoint.save or "."))
         if reason:
             announce(f"exiting program {requests.wording(stop) or f'at iteration {progress.iteration}'}")
             return reason

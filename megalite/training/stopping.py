@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from megalite.config.job import Config
+from megalite.errors import UserError
+from megalite.streams import dropping_failed_writes, write_to_stderr
 
 
 class Request(enum.Enum):
@@ -19,6 +21,7 @@ class Request(enum.Enum):
     TRIGGER = "trigger"
     SIGNAL = "signal"
     DURATION = "duration"
+    HANGUP = "hangup"  # the terminal was closed, or the reader of the log has ended
     SAVE = "save"
 
 
@@ -28,6 +31,7 @@ class Requests:
     def __init__(self, config: Config, first: bool) -> None:
         self._flags, self._first, self._started = config.run, first, time.monotonic()
         self._signalled: set[Request] = set()
+        self.caught_signals: set[int] = set()  # those that are requests at present
         self._saves = bool(config.checkpoint.save)
         self._triggers: dict[Request, Path] = {}
         if first and (folder := config.run.trigger_path or config.checkpoint.save):
@@ -49,9 +53,12 @@ class Requests:
             return f"after receiving {self._flags.stop_signal.name}."
         if stop is Request.DURATION:
             return f"after {self.minutes:.1f} minutes"
-        return (
-            {Request.INTERRUPT: "after Ctrl-C", Request.TRIGGER: "because of the file exit"}.get(stop) if stop else None
-        )
+        wordings = {
+            Request.INTERRUPT: "after Ctrl-C",
+            Request.TRIGGER: "because of the file exit",
+            Request.HANGUP: "because its terminal or the reader of its log has gone",
+        }
+        return wordings.get(stop) if stop else None
 
     def remove_triggers(self, served: Collection[Request]) -> None:
         for request in self._triggers.keys() & served:
@@ -68,28 +75,63 @@ class Requests:
             yield
 
     @contextmanager
-    def catching_ctrl_c(self) -> Iterator[None]:
-        """Where there is something to save, and Ctrl-C is neither ignored nor the exit signal."""
-        wanted = self._saves and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        with self._catching(signal.SIGINT if wanted else None, Request.INTERRUPT):
+    def surviving_log_errors(self) -> Iterator[None]:
+        """A pipe never gets its reader back, so that is a request to stop. A full disk may get room."""
+        warned = False
+
+        def note(error: OSError) -> None:
+            nonlocal warned
+            if isinstance(error, ConnectionError):
+                self._signalled.add(Request.HANGUP)
+            elif not warned:
+                warned = True
+                write_to_stderr(f"megalite: warning: the log cannot be written ({error.strerror}); training goes on\n")
+
+        with dropping_failed_writes(note):
+            yield
+
+    @contextmanager
+    def catching_terminal_signals(self) -> Iterator[None]:
+        """Where there is something to save, and the signal is neither ignored, as under nohup, nor the exit signal."""
+        ctrl_c = self._saves and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        hangup = self._saves and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL
+        with (
+            self._catching(signal.SIGINT if ctrl_c else None, Request.INTERRUPT),
+            self._catching(signal.SIGHUP if hangup else None, Request.HANGUP),
+        ):
             yield
 
     @contextmanager
     def _catching(self, number: int | None, request: Request) -> Iterator[None]:
-        def note(*_: object) -> None:
-            if request is Request.INTERRUPT:
-                if request in self._signalled:
-                    raise KeyboardInterrupt
-                if self._first:
-                    os.write(2, b"megalite: saving after this step; Ctrl-C again ends the run at once\n")
-            self._signalled.add(request)
-
         if number is None or threading.current_thread() is not threading.main_thread():
             yield
             return
+        received = False
+
+        def note(*_: object) -> None:
+            nonlocal received
+            if request is Request.INTERRUPT:
+                if received:
+                    raise KeyboardInterrupt
+                if self._first:
+                    write_to_stderr("megalite: saving after this step; Ctrl-C again ends the run at once\n")
+            received = True
+            self._signalled.add(request)
+
         previous = signal.signal(number, note)
         signal.siginterrupt(number, False)  # C libraries see no EINTR
+        self.caught_signals.add(number)
         try:
             yield
+        except (UserError, OSError):
+            raise
+        except Exception as error:
+            if not received:
+                raise
+            # The signal has probably killed a child process that the step needed, such as a dataset's worker.
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            name = signal.Signals(number).name
+            raise UserError(f"the job failed while it was stopping on {name}: {cause}") from error
         finally:
+            self.caught_signals.remove(number)
             signal.signal(number, previous)

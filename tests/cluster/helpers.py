@@ -93,6 +93,7 @@ def _forked(argv, environment, log, hook):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     os.environ.update(ENVIRONMENT | environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs start with it ignored
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup ignores this
     torch.set_num_threads(1)
     if hook:
         before_step(hook)

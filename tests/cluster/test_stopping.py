@@ -40,6 +40,7 @@ def status(tmp_path):
         ("--exit-signal-handler", [1], signal.SIGTERM, "signal", "after receiving SIGTERM."),
         ("--exit-signal-handler --exit-signal usr1 --async-save", [0, 1], signal.SIGUSR1, "signal", "SIGUSR1."),
         ("", [1], signal.SIGINT, "interrupt", "after Ctrl-C"),
+        ("", [0], signal.SIGHUP, "hangup", "the reader of its log has gone"),
     ],
 )
 def test_a_signal_to_any_rank_saves_once_and_loses_nothing(

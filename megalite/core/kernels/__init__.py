@@ -107,7 +107,11 @@ class Kernels:
 
     def _compiler_works(self) -> bool:
         try:
-            with warnings.catch_warnings(action="ignore"):
+            from torch._inductor import config as inductor_config
+
+            # The threads that run a C++ compiler are to start later, under `compilers_shielded_from`.
+            no_threads = inductor_config.patch({"compile_threads": 1} if self.device.type == "cpu" else {})
+            with warnings.catch_warnings(action="ignore"), no_threads:
                 torch.compile(lambda x: x + 1)(torch.zeros(8, device=self.device))
         except Exception as error:  # a missing C++ compiler, Triton or Python header each fails in its own way
             reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
