@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains until the run is finished, through as many time limits as that takes:
 #   FOLDER=checkpoints COMMAND="examples/recipes/gpt3_1.3b.sh FLAGS" bsub < examples/lsf.sh
-# FOLDER gets the checkpoints, and all hosts must see it. COMMAND is that of one rank. -n counts hosts here.
+# FOLDER gets the checkpoints and the log, and all hosts must see it. COMMAND is that of one rank. -n counts hosts.
 #BSUB -J megalite
 #BSUB -n 4
 #BSUB -R "span[ptile=1]"
@@ -14,12 +14,17 @@
 #BSUB -o megalite-%J.out
 set -euo pipefail
 folder=${FOLDER:?set it to the checkpoint folder}
-read -ra command <<<"${COMMAND:?set it to the command of one rank}"
+# It may have several lines, backslashes at their ends, comment lines and quotes. Nothing in it is expanded.
+: "${COMMAND:?set it to the command of one rank}"
+words=$(sed -E '/^\s*#/d; s/\\?\r?$//' <<<"$COMMAND" | xargs printf '%s\n')
+mapfile -t command <<<"$words"
 if [[ " ${command[*]} " =~ \ (--load|--ckpt-step)[\ =] ]]; then
     echo "drop ${BASH_REMATCH[1]}: each start resumes $folder. For other weights, give --pretrained-checkpoint" >&2
     exit 2
 fi
 mkdir -p "$folder"
+echo "the log is $folder/log"
+exec >>"$folder/log" 2>&1 # LSF drops the output of a job that it requeues
 rm -f "$folder/exit"
 : >"$folder/status" # not removed, or NFS could go on saying that it is missing
 
@@ -28,9 +33,12 @@ warned=false
 trap 'warned=true; touch "$folder/exit"' URG
 
 mapfile -t hosts < <(xargs -n 2 <<<"$LSB_MCPU_HOSTS" | cut -d " " -f 1) # from "HOST SLOTS HOST SLOTS"
-blaunch -z "${hosts[*]}" \
+options=(-z "${hosts[*]}")
+# blaunch would hand such words to a shell, which reads them a second time.
+if grep -q '[^[:alnum:]_./:=,+@%-]' <<<"$folder$words"; then options+=(-no-shell); fi
+blaunch "${options[@]}" \
     torchrun --nnodes "${#hosts[@]}" --nproc-per-node "${RANKS_PER_NODE:-gpu}" --max-restarts "${RESTARTS:-3}" \
-    --rdzv-backend c10d --rdzv-id "$LSB_JOBID" \
+    --rdzv-backend c10d --rdzv-id "$LSB_JOBID" --rdzv-conf read_timeout=600 \
     --rdzv-endpoint "${MASTER_ADDR:-${hosts[0]}}:${MASTER_PORT:-$((20000 + LSB_JOBID % 9000))}" \
     --no-python "${command[@]}" --save "$folder" --load "$folder" --exit-signal-handler --status-file "$folder/status" &
 job=$!

@@ -26,6 +26,7 @@ from tests.cluster.helpers import (
     started,
     wait_for,
 )
+from tests.jobs import logged
 from tests.test_commands import REPOSITORY
 
 EXAMPLES = REPOSITORY / "examples"
@@ -53,6 +54,8 @@ def slurm():
             "ProctrackType": "proctrack/linuxproc",
             "TaskPlugin": "task/none",
             "MpiDefault": "none",
+            "PreemptType": "preempt/partition_prio",
+            "PreemptMode": "REQUEUE",
             "SlurmdParameters": "config_overrides",
             "StateSaveLocation": folder,
             "SlurmctldPidFile": folder / "slurmctld.pid",
@@ -61,7 +64,11 @@ def slurm():
         }
         lines = [f"{name}={value}" for name, value in settings.items()]
         lines += [f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()}" for node in NODES]
-        (folder / "slurm.conf").write_text("\n".join([*lines, "PartitionName=all Nodes=ALL Default=YES", ""]))
+        lines += [
+            "PartitionName=all Nodes=ALL Default=YES GraceTime=600",
+            "PartitionName=urgent Nodes=ALL PriorityTier=2",
+        ]
+        (folder / "slurm.conf").write_text("\n".join([*lines, ""]))
         environment, processes = {"SLURM_CONF": str(folder / "slurm.conf")}, []
 
         def client(*command, cwd=folder, **variables):
@@ -115,6 +122,31 @@ def test_plain_srun(slurm, job, uninterrupted, tmp_path):
     assert_same_checkpoint(tmp_path, uninterrupted)
 
 
+SHOW_SIZE = """import os, sys
+from megalite.training.launchers import adopt_launcher
+adopt_launcher()
+print(os.environ.get("WORLD_SIZE", 1), file=open(sys.argv[1], "a"))
+"""
+
+
+@pytest.mark.slow
+@on_slurm
+def test_only_an_srun_starts_ranks_from_an_interactive_shell_of_several_tasks(slurm, tmp_path):
+    (tmp_path / "size.py").write_text(SHOW_SIZE)
+    (tmp_path / "typed.sh").write_text("""[[ $SLURM_PROCID == 0 ]] || exit 0
+        set -m
+        python size.py typed </dev/null
+        srun --overlap python size.py srun
+        sbatch --nodes 1 --output /dev/null --wrap "python size.py sbatch"
+    """)
+    ours, theirs = os.openpty()
+    slurm("bash", "-c", f"srun --nodes 2 --pty bash typed.sh <>{os.ttyname(theirs)} >&0", cwd=tmp_path)
+    wait_for(lambda: not slurm("squeue", "-h"))
+    os.close(ours)
+    os.close(theirs)
+    assert [(tmp_path / name).read_text().split() for name in ("typed", "srun", "sbatch")] == [["1"], ["2", "2"], ["1"]]
+
+
 def program(folder, name, body):
     """Return a PATH on which it comes first."""
     (folder / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
@@ -122,9 +154,127 @@ def program(folder, name, body):
     return f"{folder}:{ENVIRONMENT['PATH']}"
 
 
+# Stands in for torchrun and its ranks. The file `legs` has a line of shell for each start of the job.
+TORCHRUN = """status=${*: -1}
+echo running >"$status"
+echo "start $((SLURM_RESTART_COUNT + 1))"
+hold() { trap 'echo stopped: signal >"$status"; exit 1' TERM; touch held; while :; do sleep 0.1; done; }
+eval "$(sed -n "$((SLURM_RESTART_COUNT + 1))p" legs)"
+"""
+FINISH = "echo finished >$status"
+
+
+def submit_legs(slurm, tmp_path, legs):
+    (tmp_path / "legs").write_text("\n".join(legs))
+    sbatch = ["sbatch", "--parsable", "--output", tmp_path / "log", EXAMPLES / "slurm.sh", "run", "rank"]
+    return slurm(*sbatch, cwd=tmp_path, PATH=program(tmp_path, "torchrun", TORCHRUN), REQUEUES="1")
+
+
+def outcome(slurm, tmp_path, number):
+    """The job's last state, and the number of starts that its log has."""
+    wait_for(lambda: not slurm("squeue", "-h"), tmp_path / "log")
+    starts = re.findall(r"^start \d", (tmp_path / "log").read_text(), re.MULTILINE)
+    return re.search(r"JobState=(\w+)", slurm("scontrol", "show", "job", number))[1], len(starts)
+
+
+@pytest.mark.slow
+@on_slurm
+def test_a_preempted_slurm_job_is_requeued_but_not_once_it_is_cancelled(slurm, tmp_path):
+    number = submit_legs(slurm, tmp_path, ["hold", "hold", FINISH])
+    wait_for((tmp_path / "held").exists, tmp_path / "log")
+    (tmp_path / "held").unlink()
+    slurm("sbatch", "--partition", "urgent", "--nodes", 2, "--exclusive", "--output", os.devnull, "--wrap", "true")
+    wait_for(lambda: (tmp_path / "held").exists() or not slurm("squeue", "-h"), tmp_path / "log")
+    slurm("scancel", number)
+    assert outcome(slurm, tmp_path, number) == ("CANCELLED", 2), (tmp_path / "log").read_text()
+
+
+# Stand-ins for SLURM. $RECORD is what `scontrol show job` prints, and $LEG is what srun does.
+SCONTROL = """case "$1 $2" in
+    "show hostnames") echo h ;;
+    "show job") echo "$RECORD" ;;
+    requeue*) echo REQUEUED ;;
+esac"""
+RUNNING, PREEMPTED = "JobState=RUNNING PreemptTime=None", "JobState=RUNNING PreemptTime=2030-01-01T00:00:00"
+
+
+def run_slurm_script(tmp_path, leg, record=RUNNING, command=("rank",), folder="run"):
+    """Return whether it requeued the job, and its status."""
+    program(tmp_path, "scontrol", SCONTROL)
+    variables = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "h", "SLURM_CPUS_ON_NODE": 1, "RECORD": record, "LEG": leg}
+    variables |= {"PATH": program(tmp_path, "srun", 'eval "$LEG"'), "REQUEUES": 2}
+    (tmp_path / "log").unlink(missing_ok=True)
+    with started([EXAMPLES / "slurm.sh", folder, *command], tmp_path / "log", **variables) as script:
+        script.wait(DEADLINE)
+    return "REQUEUED" in (tmp_path / "log").read_text(), script.returncode
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "record", "expected"),
+    [
+        ("stopped: signal", 1, PREEMPTED, (True, 0)),
+        ("running", 1, PREEMPTED, (True, 0)),
+        ("stopped: interval", 0, RUNNING, (True, 0)),
+        ("running", 1, "JobState=COMPLETING Reason=TimeLimit", (True, 0)),
+        ("finished", 1, PREEMPTED, (False, 0)),
+        ("stopped: trigger", 0, PREEMPTED, (False, 0)),
+        ("stopped: signal", 1, RUNNING, (False, 1)),  # scancel --signal
+        ("running", 1, "JobState=COMPLETING PreemptTime=None", (False, 1)),  # scancel
+        ("stopped: signal", 1, PREEMPTED.replace("RUNNING", "COMPLETING"), (False, 1)),
+    ],
+)
+def test_the_slurm_script_requeues_only_a_run_that_is_meant_to_go_on(tmp_path, status, code, record, expected):
+    assert run_slurm_script(tmp_path, f"echo {status} >run/status; exit {code}", record) == expected
+
+
+def test_the_slurm_script_retries_a_failure_a_few_times_for_each_checkpoint(tmp_path):
+    legs = ["exit 3", "exit 3", "echo 8 >run/latest_checkpointed_iteration.txt; exit 3", "exit 3", "exit 3"]
+    assert [run_slurm_script(tmp_path, leg) for leg in legs] == [(True, 0)] * 4 + [(False, 3)]
+
+
+# Like rsh, it hands the command to a shell, unless told not to.
 BLAUNCH = """[[ $1 == -z ]] || exit 2
-for host in $2; do "${@:3}" & tasks+=($!); done
+if [[ $3 == -no-shell ]]; then command=("${@:4}"); else command=(sh -c "${*:3}"); fi
+for host in $2; do "${command[@]}" & tasks+=($!); done
 for task in "${tasks[@]}"; do wait "$task" || exit; done"""
+
+LINES = """rank --a 1
+    --path "my data" \\\r
+    # --dropped 'it's
+
+    --freq '([1]*3)' --glob * --last"""
+
+
+def test_the_scripts_keep_the_whole_of_a_quoted_command_of_several_lines(tmp_path):
+    expected = [
+        "rank",
+        "--a",
+        "1",
+        "--path",
+        "my data",
+        "--freq",
+        "([1]*3)",
+        "--glob",
+        "*",
+        "--last",
+        "--save",
+        "a run",
+    ]
+    note = 'printf "%s\\n" "$@" >words'
+
+    def words():
+        noted = (tmp_path / "words").read_text().splitlines()
+        (tmp_path / "words").unlink()
+        return noted[noted.index("--no-python") + 1 : noted.index("--load")]
+
+    for command in ([LINES], expected[:-2]):
+        run_slurm_script(tmp_path, note, command=command, folder="a run")
+        assert words() == expected
+    program(tmp_path, "torchrun", note)
+    lsf = {"LSB_JOBID": 41, "LSB_MCPU_HOSTS": "h 1", "PATH": program(tmp_path, "blaunch", BLAUNCH), "FOLDER": "a run"}
+    run_to_end([EXAMPLES / "lsf.sh"], tmp_path / "log", COMMAND=LINES, **lsf)
+    assert words() == expected
+    assert "unmatched" in run_to_end([EXAMPLES / "lsf.sh"], tmp_path / "log", 1, COMMAND="rank 'open", **lsf)
 
 
 @pytest.mark.slow
@@ -138,6 +288,7 @@ def test_the_lsf_script_asks_for_a_requeue_when_it_is_warned(job, uninterrupted,
         assert script.wait(DEADLINE) == 99, (tmp_path / "log").read_text()
     run_to_end([EXAMPLES / "lsf.sh"], tmp_path / "log", **lsf)
     assert saves(tmp_path / "run") == [3, 6]
+    assert list(logged((tmp_path / "run" / "log").read_text(), "lm loss")) == [1, 2, 3, 4, 5, 6]
     assert_same_checkpoint(tmp_path / "run", uninterrupted)
 
 
