@@ -4,6 +4,7 @@ A rank leaves a receipt once its file is synced, and the first rank's thread pub
 through files so that publishing needs nothing of the training threads, which may be busy or may have failed.
 """
 
+import functools
 import json
 import math
 import shutil
@@ -139,12 +140,13 @@ class Save:
 
     def _write(self, states: Sequence[str], parts: Sequence[Part]) -> None:
         try:
-            self._draft.mkdir()  # never its parent, whose loss is what stops a job that was taken over
+            # Never its parent, whose loss is what stops a job that was taken over.
+            faults.retrying(self._draft.mkdir, self._draft)
         except FileExistsError:
             faults.patiently(self._draft.stat, self._draft)
         path = self._receipt_path(self._world.index)
         receipt = write_shard(path.with_suffix(".safetensors"), states, parts) if parts else None
-        path.write_text(json.dumps(receipt))
+        faults.retrying(lambda: path.write_text(json.dumps(receipt)), path)
 
     def _receipt_path(self, rank: int) -> Path:
         return self._draft / f"rank_{rank:05d}.json"
@@ -153,17 +155,17 @@ class Save:
         for rank in range(self._world.size):
             path = self._receipt_path(rank)
             fields = self._await(path)
-            path.unlink()
+            faults.retrying(functools.partial(path.unlink, missing_ok=True), path)
             if fields:
                 yield Receipt(*fields)
 
     def _await(self, path: Path) -> list | None:
         """A receipt, once this node sees all of it and of its file."""
-        pause = 0.002
+        shard, pause = path.with_suffix(".safetensors"), 0.002
         while True:
             with suppress(FileNotFoundError, ValueError):
-                fields = json.loads(path.read_bytes())
-                if not fields or path.with_suffix(".safetensors").stat().st_size == Receipt(*fields).size:
+                fields = json.loads(faults.retrying(path.read_bytes, path))
+                if not fields or faults.retrying(shard.stat, shard).st_size == Receipt(*fields).size:
                     return fields
             self._claim.check()
             if time.monotonic() > self._deadline:

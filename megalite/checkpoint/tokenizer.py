@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megalite.checkpoint.base import Checkpoint
+from megalite.checkpoint.faults import names_in, retrying
 from megalite.disk import sync
 
 TOKENIZER_FOLDER = "tokenizer"
@@ -15,20 +16,22 @@ def tokenizer_checksums(files: Mapping[str, bytes]) -> dict[str, int]:
 
 
 def write_tokenizer(checkpoint: Path, files: Mapping[str, bytes]) -> None:
-    if not files:
-        return
     folder = checkpoint / TOKENIZER_FOLDER
-    folder.mkdir()
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
-        sync(folder / name)
-    sync(folder)
+
+    def attempt() -> None:
+        folder.mkdir(exist_ok=True)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+            sync(folder / name)
+        sync(folder)
+
+    if files:
+        retrying(attempt, folder)
 
 
 def carried_tokenizer(checkpoint: Checkpoint) -> Path | None:
     """The folder, if it holds the files as they were saved. Losing them does not make the weights any worse."""
     folder, checksums = checkpoint.path / TOKENIZER_FOLDER, checkpoint.run.tokenizer_files
-    if not checksums or not folder.is_dir():
-        return None
-    files = {path.name: path.read_bytes() for path in folder.iterdir() if path.name in checksums}
-    return folder if tokenizer_checksums(files) == checksums else None
+    names = [name for name in names_in(folder) if name in checksums]
+    files = retrying(lambda: {name: (folder / name).read_bytes() for name in names}, folder)
+    return folder if checksums and tokenizer_checksums(files) == checksums else None

@@ -24,7 +24,6 @@ from tests.checkpoint.helpers import contents, copy_of, flip_a_bit, kept
 from tests.jobs import logged
 
 CALLS = ("stat", "listdir", "open", "mkdir", "fsync", "rename", "replace", "unlink")
-NOT_RETRIED = ("save.py",)
 
 
 @pytest.fixture
@@ -77,7 +76,7 @@ def once_at_each_place(root, failed):
         frames = [(Path(frame.f_code.co_filename), line) for frame, line in traceback.walk_stack(None)]
         own = [(file.name, line) for file, line in frames if Path(faults.__file__).parents[1] in file.parents]
         cleans_up = any(file.name in ("shutil.py", "posixpath.py") for file, _ in frames)  # these pass over errors
-        if not own or cleans_up or own[0][0] in NOT_RETRIED or (call, *own) in failed:
+        if not own or cleans_up or (call, *own) in failed:
             return None
         failed.add((call, *own))
         return next(numbers)
