@@ -15,6 +15,8 @@ def differences(job: Beginning, flags_without_effect: Sequence[str]) -> Iterator
     masks_tokens = data.eod_mask_loss or (tokenizer is not None and tokenizer.pad is not None)
     if masks_tokens and "--calculate-per-token-loss" not in flags_without_effect:
         yield "every counted token weighs the same, as with --calculate-per-token-loss, not every microbatch"
+    if tokenizer is not None and tokenizer.pad not in (None, 0):
+        yield f"the model reads the pad token {tokenizer.pad} as it is, where Megatron replaces it by id 0"
     multiple = model.make_vocab_size_divisible_by * config.parallel.tensor_model_parallel_size
     if model.padded_vocab_size is None and (padding := -job.vocab_size % multiple):
         yield f"{padding} padding ids stay out of the softmax; --padded-vocab-size {job.vocab_size + padding} adds them"

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from megalite.config.parsing import parse_job
+from megalite.data.tokenizer import build_tokenizer
 from megalite.training.differences import differences
 from megalite.training.origin import Beginning
 from megalite.training.schedule import Scheduler
@@ -25,7 +26,8 @@ def config_of(flags):
 
 def said(flags):
     config = config_of(flags)
-    job = Beginning(config=config, origin=None, tokenizer=None, tokenizer_files={}, vocab_size=128)
+    tokenizer = None if config.tokenizer.tokenizer_model else build_tokenizer(config.tokenizer)
+    job = Beginning(config=config, origin=None, tokenizer=tokenizer, tokenizer_files={}, vocab_size=128)
     return "\n".join(differences(job, config.flags_without_effect))
 
 
@@ -41,6 +43,7 @@ def said(flags):
         (f"{ROPE} --use-rope-scaling", "--rope-scaling-factor 32", "always uses 8"),
         (ROPE, "--rotary-seq-len-interpolation-factor 2", "as since Megatron 0.19"),
         (f"{STEPS} --embedding-init-method-std 1 --weight-decay 0", "--weight-decay 0.1", "0.14 and 0.15"),
+        (f"{STEPS} --null-tokenizer-pad-id 0", "--null-tokenizer-pad-id 5", "reads the pad token"),
         (f"{STEPS} --onnx-safe True", "--use-legacy-models", "--no-bias-gelu-fusion"),
         (f"{STEPS} --use-transformer-engine-op-fuser", "--disable-bias-linear", "GELU stays exact"),
         (f"{STEPS} --reset-attention-mask", "--no-create-attention-mask-in-dataloader", "drop it"),
