@@ -17,9 +17,10 @@ from megalite.conversion.config_in import HFModel, read_config
 from megalite.conversion.families import EMBEDDING
 from megalite.conversion.files import check_unused, fetch, filling, read_json
 from megalite.conversion.tensors import THEIR_HEAD, Link, links, shape_problems
-from megalite.conversion.tokenizer_in import TOKENIZER_FILES, import_tokenizer
+from megalite.conversion.tokenizer_in import import_tokenizer
 from megalite.conversion.weights import Weights
 from megalite.data.tokenizer import tokenizer_files, with_files_in
+from megalite.data.tokenizer.huggingface import HF_FILES
 from megalite.errors import UserError
 
 
@@ -27,7 +28,7 @@ def import_model(
     name: str, root: Path, *, shard_bytes: int, with_tokenizer: bool, report: Callable[[str], None]
 ) -> None:
     check_unused("--save", root)
-    source = fetch(name, TOKENIZER_FILES)
+    source = fetch(name, HF_FILES)
     if not (source / "config.json").is_file():
         raise UserError(f"--from-hf {name} has no config.json")
     model = read_config(read_json(source / "config.json"))  # before any weight is downloaded

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from megalite.checkpoint.tokenizer import TOKENIZER_FOLDER
 from megalite.config.tokenizer import TokenizerConfig
 from megalite.conversion.config_in import HFModel
 from megalite.conversion.families import Settings
@@ -12,9 +13,6 @@ from megalite.conversion.files import read_json
 from megalite.data.tokenizer import build_tokenizer
 from megalite.data.tokenizer.huggingface import HF_FILES, VOCABULARY_FILES, eos_ids
 from megalite.errors import UserError
-
-TOKENIZER_FOLDER = "tokenizer"
-TOKENIZER_FILES = HF_FILES
 
 
 def import_tokenizer(
@@ -26,7 +24,7 @@ def import_tokenizer(
         generation = read_json(source / "generation_config.json") if source else {}
         return _null_tokenizer(model, generation), ""
     (draft / TOKENIZER_FOLDER).mkdir()
-    for file in TOKENIZER_FILES:
+    for file in HF_FILES:
         if (source / file).is_file():
             shutil.copyfile(source / file, draft / TOKENIZER_FOLDER / file)
     config = TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(draft / TOKENIZER_FOLDER))

@@ -7,7 +7,7 @@ from typing import Any
 
 from megalite.checkpoint.manifest import RunRecord
 from megalite.config.execution import ParallelConfig
-from megalite.config.flags import build, flag_name, on_resume
+from megalite.config.flags import REQUIRED, build, flag_name, on_resume
 from megalite.config.job import TOPICS, Config
 from megalite.config.rules import idle_flags
 
@@ -20,7 +20,8 @@ def changed_flags(config: Config, run: RunRecord) -> Iterator[str]:
         for field in dataclasses.fields(topic):
             if on_resume(topic, field) != "listed" or field.name in idle:
                 continue
-            if field.name not in run.flags and run.origin == "huggingface":  # it records only its model
+            # An import records only its model, and a flag without a default has no value to assume.
+            if field.name not in run.flags and (run.origin == "huggingface" or field.default is REQUIRED):
                 continue
             before = _as_json(run.flags.get(field.name, field.default))  # a release that lacked a flag had its default
             if (before or None) != (now[field.name] or None):

@@ -52,11 +52,11 @@ def check_optimizer(job: Beginning, report: Report) -> None:
             raise UserError(f"the checkpoint has no state for --optimizer {name}; add --no-load-optim or --finetune")
     elif job.resumed and not job.config.run.skip_train:
         report("--no-load-optim: the moments, the loss scale and the learning-rate schedule start afresh")
-    if not job.config.run.skip_train:
-        _check_schedule(job, report)
 
 
-def _check_schedule(job: Beginning, report: Report) -> None:
+def check_remaining_schedule(job: Beginning, report: Report) -> None:
+    if job.config.run.skip_train:
+        return
     scheduler, progress = scheduler_of(job), job.resumed.progress if job.resumed else Progress()
     if not (job.resumed and resumes_optimizer(job)):
         progress = dataclasses.replace(progress, scheduled_samples=0)

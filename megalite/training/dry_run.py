@@ -10,7 +10,7 @@ from megalite.core.mpu import MPU
 from megalite.core.sharding import declarations
 from megalite.core.units import Model, Objective, Unit, unit_names
 from megalite.model.modifications import modifications
-from megalite.training.checkpointing import check_model, check_optimizer, check_save_folder
+from megalite.training.checkpointing import check_model, check_optimizer, check_remaining_schedule, check_save_folder
 from megalite.training.data import describe_data
 from megalite.training.launch import layout_of
 from megalite.training.metrics import say
@@ -30,6 +30,7 @@ def dry_run(config: Config, recipe: Recipe, describe_memory: DescribeMemory) -> 
     job = introduce(config, find_origin(config.checkpoint, warn=say), recipe, say)
     config, run = job.config, job.config.run
     check_optimizer(job, say)
+    check_remaining_schedule(job, say)
     check_save_folder(job, say, dry=True)
     model, objective = _build_model(job, recipe)
     units, changes = [*model.units, objective], modifications(model, objective)

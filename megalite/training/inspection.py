@@ -33,7 +33,7 @@ from megalite.data.timeline import Timeline
 from megalite.data.tokenizer import Tokenizer, build_tokenizer
 from megalite.errors import UserError
 from megalite.training.data_record import DataRecord, earlier_config, earlier_paces, earlier_plan
-from megalite.training.origin import stored_tokenizer_flags
+from megalite.training.tokenizer import stored_tokenizer_flags
 
 _LAYOUT = ("world_size", "tensor_model_parallel_size", "pipeline_model_parallel_size")
 _BATCH = ("micro_batch_size", "global_batch_size", "rampup_batch_size", "step_batch_size_schedule", "seq_length")

@@ -9,6 +9,7 @@ import torch
 
 from megalite.checkpoint.faults import DamageError, together
 from megalite.config.job import Config
+from megalite.core.comm import Group
 from megalite.core.kernels import Kernels, keep_freed_memory
 from megalite.core.mpu import MPU
 from megalite.core.units import Model, Objective, Unit
@@ -72,9 +73,10 @@ def _start_from(
     origin: Origin | None, config: Config, mpu: MPU, recipe: Recipe, report: Report, quiet: bool
 ) -> Session:
     """The data and the folders are looked at before the model is given memory."""
-    job = introduce(config, origin, recipe, report)
+    job = introduce(config, origin, recipe, report, mpu.world)
     config, scheduler = job.config, checkpointing.scheduler_of(job)
     checkpointing.check_optimizer(job, report)
+    checkpointing.check_remaining_schedule(job, report)
     together(mpu.world, lambda: None if mpu.rank else checkpointing.check_save_folder(job, report))
     setup = Setup(config, mpu, job.tokenizer, job.vocab_size)
     data = open_data(setup, config, recipe, job.vocab_size, job.resumed, report)
@@ -97,10 +99,12 @@ def _start_from(
     return session
 
 
-def introduce(config: Config, origin: Origin | None, recipe: Recipe, report: Report) -> Beginning:
+def introduce(
+    config: Config, origin: Origin | None, recipe: Recipe, report: Report, world: Group | None = None
+) -> Beginning:
     if config.flags_without_effect:
         report(f"flags with no effect here: {' '.join(config.flags_without_effect)}")
-    job = begin(config, origin, report, own_data=recipe.dataset is not None)
+    job = begin(config, origin, report, own_data=recipe.dataset is not None, world=world)
     if recipe == Recipe():
         for difference in differences(job, config.flags_without_effect):
             report(f"unlike in Megatron: {difference}")

@@ -16,7 +16,7 @@ from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
 from megalite.errors import UserError
 from megalite.model.modifications import modifications
-from megalite.training.checkpointing import check_optimizer
+from megalite.training.checkpointing import check_optimizer, check_remaining_schedule
 from megalite.training.origin import begin
 from megalite.training.recipe import Recipe, Setup
 from megalite.training.search import find_origin
@@ -178,6 +178,7 @@ def said_on_resume(config):
     try:
         job = begin(config, find_origin(config.checkpoint), lines.append, own_data=False)
         check_optimizer(job, lines.append)
+        check_remaining_schedule(job, lines.append)
     except UserError as error:
         lines.append(f"warning: {error}")
     return [line for line in lines if line.startswith("warning")]

@@ -13,8 +13,10 @@ from tests.jobs import EP2, EXPERTS, GRID, OVERLAP, PP2, PP3, SHARDED, SP, TP2, 
 
 SAMPLES = Path(__file__).parent
 SAMPLE_FLAGS = """--num-layers 2 --hidden-size 4 --num-attention-heads 2 --seq-length 4 --max-position-embeddings 4
-    --tokenizer-type NullTokenizer --vocab-size 10 --mock-data --micro-batch-size 1 --global-batch-size 2 --lr 0.01
+    --mock-data --micro-batch-size 1 --global-batch-size 2 --lr 0.01
     --train-iters 4 --eval-iters 0 --log-interval 1 --no-compile --init-method-std 0.5"""
+ELEVEN_IDS = "--tokenizer-type NullTokenizer --vocab-size 10"
+CARRIED_BPE = "--tokenizer-type GPT2BPETokenizer --vocab-file vocab.json --merge-file merges.txt"  # also eleven ids
 
 
 def files(folder):
@@ -213,7 +215,8 @@ def test_another_programs_checkpoints_are_never_replaced(gpt2, tmp_path):
         gpt2.plus(f"--save {tmp_path}").train()
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_checkpoint_of_each_format_version_continues_as_its_run_did(tmp_path, version):
-    log = Job(f"{SAMPLE_FLAGS} --data-cache-path {tmp_path} --load {SAMPLES}/version_{version}").train()
+@pytest.mark.parametrize(("version", "tokenizer"), [(1, ELEVEN_IDS), (2, ELEVEN_IDS), (3, CARRIED_BPE)])
+def test_a_checkpoint_of_each_format_version_continues_as_its_run_did(tmp_path, version, tokenizer):
+    log = Job(f"{SAMPLE_FLAGS} {tokenizer} --data-cache-path {tmp_path} --load {SAMPLES}/version_{version}").train()
+    assert "warning" not in log
     assert logged(log, "lm loss") == pytest.approx({3: 2.607404, 4: 2.343764}, abs=2e-6)

@@ -4,6 +4,7 @@ import pytest
 
 from megalite.checkpoint.megatron import dist_format
 from megalite.checkpoint.megatron.args import stored_args
+from megalite.commands import main
 from tests.checkpoint.conftest import megatron_runs  # noqa: F401
 from tests.conversion.helpers import TOKENS, assert_close, convert, imported_logits, load_their_model, their_logits
 
@@ -19,7 +20,7 @@ def test_a_megatron_checkpoint_gives_our_logits_in_transformers(tmp_path, megatr
     assert_close(their_logits(model, tokens), imported_logits(folder, tokens=tokens))
 
 
-def test_a_model_that_megalite_lacks_is_exported_only_on_request(tmp_path, megatron_runs, monkeypatch, capsys):  # noqa: F811
+def test_a_model_that_megalite_lacks_is_used_only_on_request(tmp_path, megatron_runs, monkeypatch, capsys):  # noqa: F811
     changed = {"moe_expert_capacity_factor": 1.0, "attention_sinks": 4}
     monkeypatch.setattr(dist_format, "stored_args", lambda *found: stored_args(*found) | changed)
     flags = ("--load", megatron_runs / "experts" / "checkpoint", "--to-hf", tmp_path / "hf")
@@ -30,3 +31,10 @@ def test_a_model_that_megalite_lacks_is_exported_only_on_request(tmp_path, megat
     convert(*flags, "--allow-model-mismatch")
     assert "attention_sinks=4" in "".join(capsys.readouterr())
     assert (tmp_path / "hf" / "config.json").exists()
+
+    sampling = ["generate", "--load", str(flags[1]), "--prompt", "7", "--tokens-to-generate", "1"]
+    with pytest.raises(SystemExit):
+        main(sampling)
+    assert "which megalite does not have" in capsys.readouterr().err
+    main([*sampling, "--allow-model-mismatch"])
+    assert capsys.readouterr().out.startswith("7")

@@ -9,6 +9,7 @@ from sentencepiece import SentencePieceProcessor
 from megalite.errors import UserError
 from tests.data.helpers import TEXTS, run, stored
 from tests.data.test_tokenizer import byte_level_bpe, byte_ranks, load
+from tests.jobs import logged
 
 
 @pytest.fixture(scope="module")
@@ -100,3 +101,12 @@ def test_extra_ids_follow_the_legacy_special_tokens(preprocess, model):
     ids, output = preprocess("<extra_id_11><extra_id_1>", *flags, "--legacy-tokenizer")
     assert ids == [76, 66, 62] and "no effect" not in output
     assert "no effect here: --vocab-extra-ids" in preprocess("the fox", *flags)[1]
+
+
+def test_a_run_keeps_the_tokenizer_that_it_was_trained_with(gpt2, corpus, model, tmp_path):
+    pieces = f"--tokenizer-type SentencePieceTokenizer --tokenizer-model {model} --eod-mask-loss --train-iters 2"
+    job = gpt2.without(f"--data-path {corpus}").plus(f"{pieces} --mock-data --eval-iters 0")
+    whole = job.plus(f"--legacy-tokenizer --save {tmp_path} --save-interval 1").train()
+    resumed = job.plus(f"--load {tmp_path} --ckpt-step 1").train()
+    assert "--legacy-tokenizer, so that flag holds" in resumed
+    assert logged(resumed, "lm loss") == {2: logged(whole, "lm loss")[2]}

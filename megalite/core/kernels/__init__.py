@@ -56,7 +56,7 @@ class Kernels:
         config, on_gpu = self.config, self.device.type == "cuda"
         wanted = config.attention_backend in ("auto", "flash") and self.dtype.itemsize == 2
         self.flash_attn = packages.flash_attn() if wanted else None
-        if self.flash_attn is None and (config.use_flash_attn or config.attention_backend == "flash"):
+        if self.flash_attn is None and config.asks_for_flash_attn:
             self.notices.append("flash-attn needs its package, a GPU and 16-bit precision; using torch's attention")
         self.cudnn_attention = config.attention_backend != "flash"
         # GPUs have no fused attention in fp64, and SDPA's fallback would keep every score for backward.
