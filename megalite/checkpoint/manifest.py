@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megalite.checkpoint.faults import reading
+from megalite.checkpoint.faults import FileSystemError, reading, retrying
 from megalite.checkpoint.index import Page, StoredBox, box_within, counts, stored_box
 from megalite.config.job import TOPICS
 from megalite.core.optimizer.loss_scale import LossScale
@@ -102,10 +102,12 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def stored_run(folder: Path) -> RunRecord | None:
-    """None if the checkpoint is not megalite's, or its manifest cannot be read."""
+    """None if the checkpoint is not megalite's, or its manifest is damaged. An I/O error is neither."""
     try:
-        return read_manifest(folder).run
-    except (UserError, OSError):
+        return retrying(lambda: read_manifest(folder), folder).run
+    except FileSystemError:
+        raise
+    except (UserError, PermissionError):
         return None
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from megalite.checkpoint import folder
 from megalite.checkpoint.base import Checkpoint
-from megalite.checkpoint.faults import DamageError, FileSystemError, is_folder, patiently, retrying, together
+from megalite.checkpoint.faults import DamageError, FileSystemError, is_folder, patiently, together
 from megalite.checkpoint.load import open_checkpoint
-from megalite.checkpoint.manifest import RunRecord, read_manifest
+from megalite.checkpoint.manifest import stored_run
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.config.flags import listed
 from megalite.core.comm import Group
@@ -63,7 +63,7 @@ def find_origin(
         """Fine-tuning shares its folder with its base, whose steps may be higher."""
         if not (flags.finetune and same_folder):
             return True
-        return bool((run := _stored_run(path)) and run.flags.get("finetune"))
+        return bool((run := stored_run(path)) and run.flags.get("finetune"))
 
     if flags.load:
         step = flags.ckpt_step
@@ -87,7 +87,7 @@ def find_origin(
 
 
 def _began_from(root: Path, step: int) -> bool:
-    runs = filter(None, map(_stored_run, folder.resume_order(root, lambda line: None)))
+    runs = filter(None, map(stored_run, folder.resume_order(root, lambda line: None)))
     starters = (run.flags for run in runs if run.flags.get("finetune") or run.flags.get("pretrained_checkpoint"))
     return any(flags.get("ckpt_step") == step for flags in starters)
 
@@ -136,15 +136,5 @@ def _search(
 
 def _may_precede(earlier: Checkpoint, latest: Path) -> bool:
     """Megatron's checkpoints have no lineage, and a damaged manifest tells none."""
-    run = _stored_run(latest)
+    run = stored_run(latest)
     return run is None or earlier.run.origin != "megalite" or earlier.run.lineage == run.lineage
-
-
-def _stored_run(path: Path) -> RunRecord | None:
-    """None if the checkpoint is not megalite's, or its manifest is damaged. An I/O error must not change the choice."""
-    try:
-        return retrying(lambda: read_manifest(path), path).run
-    except FileSystemError:
-        raise
-    except (UserError, PermissionError):
-        return None
