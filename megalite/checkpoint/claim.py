@@ -14,13 +14,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from megalite.checkpoint.faults import exists, is_folder, names_in, retrying
+from megalite.checkpoint.faults import exists, is_folder, names_in
 from megalite.checkpoint.folder import BESIDE, TRACKER, checkpoint_path, rehearse_save
 from megalite.checkpoint.index import INDEX, Row, paginate
 from megalite.checkpoint.manifest import MANIFEST, Manifest, RunRecord
 from megalite.checkpoint.shard import Receipt
 from megalite.disk import sync
 from megalite.errors import UserError
+from megalite.retry import retrying
 
 _PREFIX, _DIGITS = "megalite-job-", 16
 

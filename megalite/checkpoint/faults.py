@@ -5,39 +5,22 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 from megalite.core.comm import Group
 from megalite.errors import PeerError, UserError, describe
+from megalite.retry import FileSystemError, refresh, retrying
 
 Result = TypeVar("Result")
 
-# Seconds for a file that another node has written to show, or for an I/O error to pass.
-# NFS caches a folder's entries for up to 60.
+# Seconds for a file that another node has written to show. NFS caches a folder's entries for up to 60.
 PATIENCE = 90.0
-
-# What NFS, Lustre and FUSE mounts give while a server fails over or a client reconnects.
-_TRANSIENT = {
-    errno.ESTALE,
-    errno.EIO,
-    errno.ETIMEDOUT,
-    errno.ESHUTDOWN,
-    errno.ENOTCONN,
-    errno.ECONNRESET,
-    errno.ECONNABORTED,
-    errno.EHOSTDOWN,
-    errno.EAGAIN,
-}
 
 
 class DamageError(UserError):
     """A checkpoint's file is missing, or is not what was written. An earlier checkpoint may serve."""
-
-
-class FileSystemError(UserError):
-    """An I/O error outlasted the retries. It says nothing of the file's content, so no run is rolled back for it."""
 
 
 @contextmanager
@@ -54,36 +37,6 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise DamageError(f"{path} is damaged: {str(error)[:200]}") from error
-
-
-def retrying(action: Callable[[], Result], path: Path) -> Result:
-    """Repeat an action on `path` while it meets a transient I/O error. Each attempt must open its files anew."""
-    deadline, pause = time.monotonic() + PATIENCE, 0.01
-    while True:
-        try:
-            return action()
-        except FileSystemError:
-            raise
-        except (OSError, UserError) as error:
-            cause = transient_cause(error)
-            if cause is None:
-                raise
-            if time.monotonic() > deadline:
-                raise FileSystemError(
-                    f"{cause.filename or path}: {cause.strerror}, for {PATIENCE:.0f} s on end; check its file system"
-                ) from error
-        time.sleep(pause)
-        pause = min(2 * pause, 5.0)
-        refresh(path)
-
-
-def transient_cause(error: BaseException | None) -> OSError | None:
-    """Libraries such as zipfile report an I/O error as a malformed file, so look down the chain."""
-    while error is not None:
-        if isinstance(error, OSError) and error.errno in _TRANSIENT:
-            return error
-        error = error.__cause__ or error.__context__
-    return None
 
 
 # Newer versions of pathlib's exists, is_dir and glob take any I/O error for "not there". A job could then start afresh.
@@ -129,13 +82,6 @@ def patiently(action: Callable[[], Result], folder: Path) -> Result:
                 raise UserError(f"{explain(error)} on this node; all ranks must see {folder}") from error
         time.sleep(0.1)
         refresh(folder)
-
-
-def refresh(folder: Path) -> None:
-    """Opening a folder makes a network file system forget which names it lacked."""
-    for path in (folder.parent, folder):
-        with suppress(OSError):
-            os.close(os.open(path, os.O_RDONLY))
 
 
 def together(world: Group, action: Callable[[], Result]) -> list[Result]:

@@ -7,10 +7,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from megalite.checkpoint.faults import DamageError, exists, is_folder, names_in, reading, retrying, transient_cause
+from megalite.checkpoint.faults import DamageError, exists, is_folder, names_in, reading
 from megalite.checkpoint.manifest import MANIFEST
 from megalite.disk import sync
 from megalite.errors import UserError, describe
+from megalite.retry import retrying, transient_cause
 
 TRACKER = "latest_checkpointed_iteration.txt"
 BESIDE = ".megalite"  # a checkpoint whose usual name is taken by a folder of Megatron's

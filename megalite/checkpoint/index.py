@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megalite.checkpoint.faults import reading, retrying
+from megalite.checkpoint.faults import reading
 from megalite.core.sharding import Box
+from megalite.retry import retrying
 
 INDEX = "boxes.jsonl"
 PAGE_ROWS = 128

@@ -1,44 +1,23 @@
 """Each rank reads the boxes that overlap its own elements."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from torch import Tensor
-
 from megalite.checkpoint.base import Checkpoint
-from megalite.checkpoint.faults import exists, retrying, together, transient_cause
+from megalite.checkpoint.faults import exists, together
 from megalite.checkpoint.manifest import MANIFEST
 from megalite.checkpoint.megatron.reader import MegatronCheckpoint
 from megalite.checkpoint.native import NativeCheckpoint
 from megalite.core.comm import Group
 from megalite.core.optimizer.store import ParameterStore
-from megalite.core.sharding import Box
 from megalite.errors import UserError
+from megalite.retry import retrying
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """`path` is what `find_checkpoint` gave."""
-    if exists(path / MANIFEST):
-        return retrying(lambda: NativeCheckpoint(path), path)
-    return retrying(lambda: _RetryingMegatronCheckpoint(path), path)
-
-
-class _RetryingMegatronCheckpoint(MegatronCheckpoint):
-    def read(self, state: str, name: str, box: Box) -> Tensor:
-        read = super().read
-        return retrying(lambda: read(state, name, box), self.path)
-
-    @contextmanager
-    def _decoding(self) -> Iterator[None]:
-        """An I/O error is not an unreadable optimizer state, which would be passed over in a load of the weights."""
-        try:
-            with super()._decoding():
-                yield
-        except UserError as error:
-            if cause := transient_cause(error):
-                raise cause from None
-            raise
+    reader = NativeCheckpoint if exists(path / MANIFEST) else MegatronCheckpoint
+    return retrying(lambda: reader(path), path)
 
 
 def load_checkpoint(

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megalite.checkpoint.faults import FileSystemError, reading, retrying
+from megalite.checkpoint.faults import reading
 from megalite.checkpoint.index import Page, StoredBox, box_within, counts, stored_box
 from megalite.config.job import TOPICS
 from megalite.core.optimizer.loss_scale import LossScale
 from megalite.core.sharding import Box
 from megalite.errors import UserError
+from megalite.retry import FileSystemError, retrying
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 3

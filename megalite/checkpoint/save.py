@@ -26,6 +26,7 @@ from megalite.core.comm import Group
 from megalite.core.optimizer.store import ParameterStore
 from megalite.core.pinned import pinned_zeros
 from megalite.errors import UserError
+from megalite.retry import refresh, retrying
 
 
 def owned_parts(store: ParameterStore, states: Sequence[str]) -> list[Part]:
@@ -141,12 +142,12 @@ class Save:
     def _write(self, states: Sequence[str], parts: Sequence[Part]) -> None:
         try:
             # Never its parent, whose loss is what stops a job that was taken over.
-            faults.retrying(self._draft.mkdir, self._draft)
+            retrying(self._draft.mkdir, self._draft)
         except FileExistsError:
             faults.patiently(self._draft.stat, self._draft)
         path = self._receipt_path(self._world.index)
         receipt = write_shard(path.with_suffix(".safetensors"), states, parts) if parts else None
-        faults.retrying(lambda: path.write_text(json.dumps(receipt)), path)
+        retrying(lambda: path.write_text(json.dumps(receipt)), path)
 
     def _receipt_path(self, rank: int) -> Path:
         return self._draft / f"rank_{rank:05d}.json"
@@ -155,7 +156,7 @@ class Save:
         for rank in range(self._world.size):
             path = self._receipt_path(rank)
             fields = self._await(path)
-            faults.retrying(functools.partial(path.unlink, missing_ok=True), path)
+            retrying(functools.partial(path.unlink, missing_ok=True), path)
             if fields:
                 yield Receipt(*fields)
 
@@ -164,12 +165,12 @@ class Save:
         shard, pause = path.with_suffix(".safetensors"), 0.002
         while True:
             with suppress(FileNotFoundError, ValueError):
-                fields = json.loads(faults.retrying(path.read_bytes, path))
-                if not fields or faults.retrying(shard.stat, shard).st_size == Receipt(*fields).size:
+                fields = json.loads(retrying(path.read_bytes, path))
+                if not fields or retrying(shard.stat, shard).st_size == Receipt(*fields).size:
                     return fields
             self._claim.check()
             if time.monotonic() > self._deadline:
                 raise UserError(f"the first rank does not see {path}; all ranks must share --save")
             self._wake.wait(pause := min(2 * pause, 0.25))
             self._wake.clear()
-            faults.refresh(self._draft)
+            refresh(self._draft)

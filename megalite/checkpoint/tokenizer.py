@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megalite.checkpoint.base import Checkpoint
-from megalite.checkpoint.faults import names_in, retrying
+from megalite.checkpoint.faults import names_in
 from megalite.disk import sync
+from megalite.retry import retrying
 
 TOKENIZER_FOLDER = "tokenizer"
 

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megalite.errors import UserError
+from megalite.retry import retrying, transient_cause
 
 CHUNK = 1 << 20  # array elements read at a time, which bounds temporary memory
 CHECKSUM_BLOCK = 1 << 16  # bytes
@@ -116,14 +117,7 @@ class DataFile:
         self._files.on_read()
         if self.error:
             raise UserError(self.error)
-        try:
-            return self._read_unchanged(spans)
-        except OSError:  # such as ESTALE or EIO, after which a new descriptor may work
-            self._files.close(self._key)
-        try:
-            return self._read_unchanged(spans)
-        except OSError as error:
-            raise self._fail(f"can no longer be read ({error.strerror})") from None
+        return retrying(lambda: self._read_once(spans), self._location)
 
     def revalidate(self) -> str | None:
         """Check the file afresh. Return what happened to it, if that is worth a warning and is new."""
@@ -133,7 +127,10 @@ class DataFile:
             inode = _Stamp.of(_Descriptor(self._location)).inode
         except OSError as error:
             inode = None if isinstance(error, FileNotFoundError) else self._stamp.inode
-        self.read([])
+        try:
+            self._read_once([])
+        except OSError as error:  # all that was trained on has been checked, so this need not cost the save
+            return f"not checked ({error.strerror})"
         if inode != self._stamp.inode and not self._replaced:
             self._replaced = True
             return "replaced or removed; this job goes on with what it has open, but a resumed job needs the same data"
@@ -144,6 +141,16 @@ class DataFile:
 
     def _descriptor(self) -> _Descriptor:
         return self._files.descriptor(self._key, self._location)
+
+    def _read_once(self, spans: Sequence[Span]) -> list[bytes]:
+        """Raises `OSError` only for an error that may pass."""
+        try:
+            return self._read_unchanged(spans)
+        except OSError as error:
+            self._files.close(self._key)  # a stale handle stays stale
+            if transient_cause(error):
+                raise
+            raise self._fail(f"can no longer be read ({error.strerror})") from None
 
     def _read_unchanged(self, spans: Sequence[Span]) -> list[bytes]:
         descriptor = self._descriptor()

@@ -6,12 +6,12 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
-from megalite.checkpoint.faults import retrying
 from megalite.config.job import Config
 from megalite.core.kernels.compiler_signals import compilers_shielded_from
 from megalite.core.mpu import MPU
 from megalite.data.batches import BatchLoader
 from megalite.errors import under_launcher
+from megalite.retry import retrying
 from megalite.training.metrics import Metrics
 from megalite.training.profiling import Collector, Profiler, Timers
 from megalite.training.recipe import Recipe

@@ -8,13 +8,14 @@ from typing import Any
 
 from megalite.checkpoint import folder
 from megalite.checkpoint.base import Checkpoint
-from megalite.checkpoint.faults import DamageError, FileSystemError, is_folder, patiently, together
+from megalite.checkpoint.faults import DamageError, is_folder, patiently, together
 from megalite.checkpoint.load import open_checkpoint
 from megalite.checkpoint.manifest import stored_run
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.config.flags import listed
 from megalite.core.comm import Group
 from megalite.errors import UserError
+from megalite.retry import FileSystemError
 
 Warn = Callable[[str], None]
 

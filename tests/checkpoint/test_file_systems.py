@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from megalite import retry
 from megalite.checkpoint import faults
 from megalite.checkpoint.claim import Claim
 from megalite.checkpoint.folder import TRACKER, find_checkpoint
@@ -63,7 +64,7 @@ def plant(patch, error_of):
     for name in CALLS:
         patch.setattr(os, name, wrap(name, getattr(os, name)))
     patch.setattr(io, "open", wrap("open", open_file))
-    patch.setattr(faults, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: None))
+    patch.setattr(retry, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: None))
 
 
 def once_at_each_place(root, failed):
@@ -130,7 +131,7 @@ def fail_for_good(mpu, job, name):
     def error_of(call, path):
         return errno.EIO if path.endswith(name) and call in ("open", "listdir") else None
 
-    faults.PATIENCE = 0.05
+    retry.RETRY_SECONDS = 0.05
     plant(pytest.MonkeyPatch(), error_of)
     with pytest.raises(UserError, match=f"{name}: Input/output error, for") as error:
         job.start(mpu, quiet=True)

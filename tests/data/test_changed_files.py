@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from megalite import retry
 from megalite.data import open_files, splits
 from megalite.errors import UserError
 from megalite.training.loop import train
@@ -166,6 +167,35 @@ def test_a_job_outlasts_a_touch_and_a_rename_and_says_what_it_cannot_be_sure_of(
     output = capsys.readouterr().out
     assert logged(output, "lm loss") == expected and saved() == ["4", "8"]
     assert output.count("warning: a.idx: touched or written to") == output.count("warning: a.bin: replaced") == 1
+
+
+def fail_with_eio(monkeypatch, times):
+    stamp, errors = open_files._Stamp.of, iter(range(times))
+
+    def failing(descriptor):
+        if next(errors, None) is not None:
+            raise OSError(errno.EIO, "Input/output error")
+        return stamp(descriptor)
+
+    monkeypatch.setattr(open_files._Stamp, "of", failing)
+
+
+def test_an_io_error_is_waited_out_and_is_no_change(monkeypatch):
+    samples, expected = open_a()
+    fail_with_eio(monkeypatch, 4)
+    assert listed(samples) == expected
+    monkeypatch.setattr(retry, "RETRY_SECONDS", -1)
+    fail_with_eio(monkeypatch, 1)
+    with pytest.raises(UserError, match="Input/output error.*check its file system"):
+        samples[0]
+    assert listed(samples) == expected
+
+
+def test_an_io_error_of_the_data_does_not_cost_a_save(monkeypatch, capsys):
+    after_step_2(monkeypatch, lambda: fail_with_eio(monkeypatch, 10**9))
+    run("pretrain", *JOB.split(), "--train-iters", 2, "--save", "run")
+    assert "not checked (Input/output error)" in capsys.readouterr().out
+    assert saved() == ["2"]
 
 
 def train_while_one_rank_notices(mpu, job, folder):

@@ -17,6 +17,7 @@ from megalite.checkpoint.megatron.progress import add_optimizer, stored_position
 from megalite.checkpoint.megatron.torch_format import TorchFormat
 from megalite.core.sharding import Box
 from megalite.errors import UserError
+from megalite.retry import retrying, transient_cause
 
 # For each optimizer, megalite's names for its moments, and Megatron's.
 _MOMENTS = {"adam": {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}, "sgd": {"momentum": "momentum_buffer"}}
@@ -55,6 +56,9 @@ class MegatronCheckpoint:
                 self._header_error = error
 
     def read(self, state: str, name: str, box: Box) -> Tensor:
+        return retrying(lambda: self._read(state, name, box), self.path)
+
+    def _read(self, state: str, name: str, box: Box) -> Tensor:
         """A box's moments are given only if its master weights, found in the same way, agree with the model's."""
         if not names.is_trained(name):
             return self._model_weight(name, box) if state == "weight" else torch.zeros(box.shape)
@@ -100,6 +104,8 @@ class MegatronCheckpoint:
         try:
             yield
         except (UserError, OSError, *MALFORMED) as error:
+            if io_error := transient_cause(error):  # or a load of the weights would pass over their fp32 copies
+                raise io_error from None
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise _UnreadableOptimizer(
                 f"the optimizer state of {self.path} cannot be read: {cause}; "
