@@ -4,7 +4,8 @@ Weights do not say what was computed with them, so a checkpoint stores this list
 in the names of parameters, so it is the same in every layout and release.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch import nn
@@ -48,6 +49,11 @@ def modifications(model: Model, objective: Objective) -> list[str]:
     else:
         found.append(f"the objective is {type(objective).__name__}")
     return found
+
+
+def union(of_each_rank: Iterable[Sequence[str]]) -> list[str]:
+    """A script may change its model on only some ranks, such as the last stage's."""
+    return list(dict.fromkeys(itertools.chain.from_iterable(of_each_rank)))
 
 
 def _is_stock(part: object) -> bool:

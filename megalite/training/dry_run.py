@@ -9,7 +9,7 @@ from megalite.config.job import Config
 from megalite.core.mpu import MPU
 from megalite.core.sharding import declarations
 from megalite.core.units import Model, Objective, Unit, unit_names
-from megalite.model.modifications import modifications
+from megalite.model.modifications import modifications, union
 from megalite.training.checkpointing import check_model, check_optimizer, check_remaining_schedule, check_save_folder
 from megalite.training.data import describe_data
 from megalite.training.launch import layout_of
@@ -32,8 +32,10 @@ def dry_run(config: Config, recipe: Recipe, describe_memory: DescribeMemory) -> 
     check_optimizer(job, say)
     check_remaining_schedule(job, say)
     check_save_folder(job, say, dry=True)
-    model, objective = _build_model(job, recipe)
+    model, objective = _build_model(job, recipe, rank=0)
     units, changes = [*model.units, objective], modifications(model, objective)
+    if recipe != Recipe() and config.world_size > 1:
+        changes = union([changes, modifications(*_build_model(job, recipe, rank=config.world_size - 1))])
     check_model(job, changes, objective, say)
     stages = make_stages(config, units)
 
@@ -63,10 +65,11 @@ def dry_run(config: Config, recipe: Recipe, describe_memory: DescribeMemory) -> 
     say("the dry run passed")
 
 
-def _build_model(job: Beginning, recipe: Recipe) -> tuple[Model, Objective]:
+def _build_model(job: Beginning, recipe: Recipe, rank: int) -> tuple[Model, Objective]:
     """The parallel layers are built without storage."""
     config = job.config.with_flags(no_compile=True)
-    setup = Setup(config, MPU(layout_of(config), 0, torch.device("cpu"), detached=True), job.tokenizer, job.vocab_size)
+    mpu = MPU(layout_of(config), rank, torch.device("cpu"), detached=True)
+    setup = Setup(config, mpu, job.tokenizer, job.vocab_size)
     return build_model(setup, recipe, config.run.seed)
 
 

@@ -14,6 +14,7 @@ from megalite.core.kernels import Kernels, keep_freed_memory
 from megalite.core.mpu import MPU
 from megalite.core.units import Model, Objective, Unit
 from megalite.errors import Report, UserError
+from megalite.model.modifications import union
 from megalite.training import checkpointing
 from megalite.training.data import JobData, open_data
 from megalite.training.device import device_name, device_notices
@@ -85,6 +86,7 @@ def _start_from(
         keep_freed_memory()
     trainer = Trainer(config, mpu, setup.kernels, *build_model(setup, recipe, config.run.seed))
     trainer.scheduler = scheduler
+    trainer.modifications = union(mpu.world.gather_json(trainer.modifications))
     if not quiet:
         _describe(trainer, setup.kernels, report)
     saver = Saver(trainer, job, data.record, report)

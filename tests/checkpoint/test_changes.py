@@ -130,6 +130,23 @@ def test_a_scripts_model_is_not_exported_or_sampled_as_the_stock_gpt(gpt2, tmp_p
     assert "so the weights compute otherwise" in "".join(capsys.readouterr())
 
 
+def gpt_with_a_hook_on_the_last_stage(setup):
+    gpt = megalite.gpt(setup)
+    if setup.mpu.pp.index == setup.mpu.pp.size - 1:
+        gpt.units[-1].register_forward_hook(lambda module, inputs, output: None)
+    return gpt
+
+
+def test_a_change_on_one_rank_is_recorded_and_resumes(gpt2, tmp_path, capsys):
+    recipe = Recipe(model=gpt_with_a_hook_on_the_last_stage)
+    job = gpt2.plus(f"{PP2} --load {tmp_path} --save {tmp_path} --eval-iters 0", recipe=recipe)
+    job.plus("--exit-interval 1").train()
+    (change,) = read_manifest(tmp_path / "iter_0000001").run.modifications
+    assert change.endswith("has a forward hook")
+    assert "warning" not in dry_run(capsys, job, "--world-size 2", model=recipe.model)
+    assert list(logged(job.train(), "lm loss")) == [2, 3]
+
+
 def test_an_objective_over_all_data_ranks_is_told_when_they_join_other_samples(gpt2, tmp_path, capsys):
     job = gpt2.plus(f"--load {tmp_path} --save {tmp_path} --eval-iters 0", recipe=Recipe(objective=mean_square))
     job.plus("--exit-interval 1").train()
