@@ -44,7 +44,7 @@ def import_model(
         return link.join([weights.read(theirs) for theirs in link.theirs])
 
     with filling("--save", root, last=[checkpoint_path(root, 0).name, TRACKER]) as draft:
-        tokenizer, identity = import_tokenizer(source if with_tokenizer else None, model, draft, root, report)
+        tokenizer, identity = import_tokenizer(source, model, draft, root, report, wanted=with_tokenizer)
         carried = tokenizer_files(with_files_in(tokenizer, draft / TOKENIZER_FOLDER))
         flags = dataclasses.asdict(model.config) | dataclasses.asdict(tokenizer)
         run = RunRecord(

@@ -16,13 +16,12 @@ from megalite.errors import UserError
 
 
 def import_tokenizer(
-    source: Path | None, model: HFModel, draft: Path, root: Path, report: Callable[[str], None], *, wanted: bool = True
+    source: Path, model: HFModel, draft: Path, root: Path, report: Callable[[str], None], *, wanted: bool
 ) -> tuple[TokenizerConfig, str]:
     """Copy the files into `draft`, which will become `root`. Return the flags to store, and the identity."""
-    if source is None or not wanted or not any((source / file).is_file() for file in VOCABULARY_FILES):
+    if not wanted or not any((source / file).is_file() for file in VOCABULARY_FILES):
         report("no tokenizer is imported, so the checkpoint names NullTokenizer; give your own tokenizer's flags")
-        generation = read_json(source / "generation_config.json") if source else {}
-        return _null_tokenizer(model, generation), ""
+        return _null_tokenizer(model, read_json(source / "generation_config.json")), ""
     (draft / TOKENIZER_FOLDER).mkdir()
     for file in HF_FILES:
         if (source / file).is_file():

@@ -24,6 +24,7 @@ from megalite.data.tokenizer.huggingface import (
     auto_tokenizer,
     find_tokenizer_json,
     gpt2_backend,
+    model_settings,
     needs_transformers,
     runs_own_code,
     token_content,
@@ -228,11 +229,11 @@ def _convert_huggingface(config: TokenizerConfig) -> _Converted:
         converted.files[_TEMPLATE] = (folder / _TEMPLATE).read_bytes()
     if (folder / "tokenizer.model").is_file():
         converted.sentencepiece = (folder / "tokenizer.model").read_bytes()
-    model_settings = read_json(folder / "config.json")
-    bos_id = model_settings.get("bos_token_id")
+    model = model_settings(folder)
+    bos_id = model.get("bos_token_id")
     if isinstance(bos_id, int) and bos_id in backend.get_added_tokens_decoder():
         converted.model_bos_id = bos_id
-    gpt2_class = model_settings.get("model_type") == "gpt2" and "tokenizer_class" not in settings
+    gpt2_class = model.get("model_type") == "gpt2" and "tokenizer_class" not in settings
     if gpt2_class and backend.token_to_id(GPT2_END) is not None:
         settings.setdefault("bos_token", GPT2_END)  # OpenAI's files leave it to their class
     if config.tokenizer_hf_no_include_special_tokens:

@@ -9,7 +9,7 @@ from sentencepiece import SentencePieceProcessor
 from megalite.config.tokenizer import TokenizerConfig
 from megalite.conversion.sentencepiece import convert_sentencepiece
 from megalite.conversion.tokenizer_out import export_tokenizer
-from megalite.data.tokenizer import build_tokenizer
+from megalite.data.tokenizer import build_tokenizer, tokenizer_files
 from tests.conversion.helpers import convert, edit, read, their_model
 from tests.conversion.test_tokenizers import LINES, LLAMA2, assert_same_ids, auto_tokenizer, trained_sentencepiece
 from tests.data.helpers import run
@@ -62,9 +62,8 @@ def test_no_bos_is_invented(tmp_path, post_processor, settings, leave_out, bos, 
 def test_no_stop_id_is_lost(tmp_path, capsys, monkeypatch, listed_in, with_tokenizer):
     their_model("gpt2", eos_token_id=4).save_pretrained(source := tmp_path / "source")
     edit(source / listed_in, eos_token_id=[5, 4] if with_tokenizer else [4, 5])
-    if with_tokenizer:
-        save_words(source)
-    convert("--from-hf", source, "--save", tmp_path / "ours")
+    save_words(source)
+    convert("--from-hf", source, "--save", tmp_path / "ours", *([] if with_tokenizer else ["--no-tokenizer"]))
     convert("--load", tmp_path / "ours", "--to-hf", tmp_path / "hf")
     for file in ("config.json", "generation_config.json"):
         assert read(tmp_path / "hf" / file)["eos_token_id"] == [4, 5]
@@ -111,3 +110,13 @@ def test_a_sentencepiece_vocabulary_in_a_tokenizer_json_gets_a_tokenizer_model(t
     texts = [*LINES, "日本 🙂"]
     assert written.encode(texts) == own.encode(texts) and not reported
     assert (written.serialized_model_proto() == own.serialized_model_proto()) == (beside == "its own")
+
+
+@pytest.mark.parametrize("text", ['// of another program\n{"a": 1}', '{"api_key": "secret"}'])
+def test_a_config_json_that_is_no_models_is_neither_read_nor_carried(tmp_path, text):
+    save_words(tmp_path)
+    (tmp_path / "config.json").write_text(text)
+    ours, _ = export(tmp_path, tmp_path / "tokenizer.json")
+    assert ours.stop_ids == (4,)
+    config = TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(tmp_path / "tokenizer.json"))
+    assert tokenizer_files(config).keys() == {"tokenizer.json", "tokenizer_config.json"}

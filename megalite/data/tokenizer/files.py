@@ -11,6 +11,7 @@ from megalite.data.tokenizer.huggingface import (
     HF_FILES,
     auto_tokenizer,
     find_tokenizer_json,
+    model_settings,
     needs_transformers,
     runs_own_code,
 )
@@ -56,6 +57,8 @@ def _huggingface_files(config: TokenizerConfig) -> dict[str, bytes]:
     tokenizer_json = find_tokenizer_json(str(config.tokenizer_model))
     folder = tokenizer_json.parent
     paths = {name: folder / name for name in HF_FILES}
+    if not model_settings(folder):
+        del paths["config.json"]
     own_code = runs_own_code(config, folder)
     if needs_transformers(config, tokenizer_json):
         # Only the class knows its vocabulary's file names. Loading it also brings them from the Hub into `folder`.

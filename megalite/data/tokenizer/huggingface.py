@@ -27,6 +27,7 @@ HF_FILES = (
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
     *("config.json", "generation_config.json"),
 )
+_MODEL_KEYS = {"model_type", "tokenizer_class", "auto_map", "bos_token_id", "eos_token_id"}
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -79,6 +80,15 @@ def tokenizer_settings(folder: Path) -> dict[str, Any]:
     newer = _read_settings(folder / "tokenizer_config.json")
     older = _read_settings(folder / "special_tokens_map.json")
     return older | {key: value for key, value in newer.items() if value is not None}
+
+
+def model_settings(folder: Path) -> dict[str, Any]:
+    """config.json, if it is a model's. A tokenizer.json may lie in a project's folder, beside any file of that name."""
+    try:
+        settings = _read_settings(folder / "config.json")
+    except UserError:
+        return {}
+    return settings if settings.keys() & _MODEL_KEYS else {}
 
 
 def _load_tokenizer_json(config: TokenizerConfig, file: Path) -> Tokenizer:
@@ -170,9 +180,9 @@ def token_content(token: str | dict[str, Any]) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
-def _undeclared_end(backend: tokenizers.Tokenizer, model_settings: dict[str, Any]) -> int | None:
+def _undeclared_end(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> int | None:
     """The model's end token, or else the only added token that is spelled like one."""
-    if isinstance(end_id := model_settings.get("eos_token_id"), int) and backend.id_to_token(end_id) is not None:
+    if isinstance(end_id := settings.get("eos_token_id"), int) and backend.id_to_token(end_id) is not None:
         return end_id
     ends = [index for index, token in backend.get_added_tokens_decoder().items() if token.content in USUAL_ENDS]
     return ends[0] if len(ends) == 1 else None
@@ -184,7 +194,7 @@ def _declared_stop_ids(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
     Beside the former, config.json may hold a class's default, so only its special tokens count.
     """
     generation_ids = eos_ids(_read_settings(folder / "generation_config.json"), tokenizer.vocab_size)
-    model_ids = eos_ids(_read_settings(folder / "config.json"), tokenizer.vocab_size)
+    model_ids = eos_ids(model_settings(folder), tokenizer.vocab_size)
     if generation_ids:
         model_ids = [token for token in model_ids if not tokenizer.decode([token])]
     return (*generation_ids, *model_ids)
