@@ -111,15 +111,15 @@ class Config:
         return {name: value for topic in TOPICS for name, value in dataclasses.asdict(getattr(self, topic)).items()}
 
     def json_flags(self) -> dict[str, Any]:
-        return _as_json(self.flags())
+        return as_json(self.flags())
 
     def stored_flags(self) -> dict[str, Any]:
         """megalite's flags, as a checkpoint holds them."""
         derived = {"world_size": self.world_size, "global_batch_size": self.global_batch_size}
-        return _as_json(self._own_flags() | derived)
+        return as_json(self._own_flags() | derived)
 
     def stored_script_flags(self) -> dict[str, Any]:
-        return _as_json(dict(self.extra))
+        return as_json(dict(self.extra))
 
     def with_flags(self, **values: Any) -> "Config":
         """A copy with other values, which are not checked."""
@@ -130,8 +130,9 @@ class Config:
         return dataclasses.replace(self, **topics, world_size=flags["world_size"], flags_without_effect=())
 
 
-def _as_json(flags: dict[str, Any]) -> dict[str, Any]:
-    return json.loads(json.dumps(flags, default=str))
+def as_json(value: Any) -> Any:
+    """As it comes back from a manifest."""
+    return json.loads(json.dumps(value, default=str))
 
 
 TOPICS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is_dataclass(f.type)}

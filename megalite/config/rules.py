@@ -122,6 +122,7 @@ def idle_flags(config: Config, given: Collection[str]) -> dict[str, str]:
             "rotary positions",
         ),
         ("no_data_sharding cyclic_layout", config.data.dataloader_type == "cyclic", "--dataloader-type cyclic"),
+        ("vocab_extra_ids", config.tokenizer.appends_special_tokens, "the legacy SentencePieceTokenizer"),
         ("gpu_type", config.run.dry_run, "--dry-run"),
         ("rope_scaling_factor", model.use_rope_scaling, "--use-rope-scaling"),
         ("window_attn_skip_freq", model.window_size, "--window-size"),

@@ -1,14 +1,13 @@
 """The flags of a resumed job that differ from its checkpoint's and change the mathematics."""
 
 import dataclasses
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from megalite.checkpoint.manifest import RunRecord
 from megalite.config.execution import ParallelConfig
 from megalite.config.flags import REQUIRED, build, flag_name, on_resume
-from megalite.config.job import TOPICS, Config
+from megalite.config.job import TOPICS, Config, as_json
 from megalite.config.rules import idle_flags
 
 
@@ -23,7 +22,7 @@ def changed_flags(config: Config, run: RunRecord) -> Iterator[str]:
             # An import records only its model, and a flag without a default has no value to assume.
             if field.name not in run.flags and (run.origin == "huggingface" or field.default is REQUIRED):
                 continue
-            before = _as_json(run.flags.get(field.name, field.default))  # a release that lacked a flag had its default
+            before = as_json(run.flags.get(field.name, field.default))  # a release that lacked a flag had its default
             if (before or None) != (now[field.name] or None):
                 yield _describe(field.name, before, now[field.name])
 
@@ -51,10 +50,6 @@ def changed_joined_samples(config: Config, run: RunRecord) -> str | None:
     if before == now:
         return None
     return f"the objective joined {before} samples in the checkpoint, but {now} here (micro-batch x DP)"
-
-
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value))
 
 
 def _describe(name: str, before: Any, now: Any) -> str:

@@ -129,7 +129,7 @@ class Position:
 def _needed(config: Config, progress: Progress) -> tuple[int, int, int]:
     """The samples of each split that will have been read at the end of the job."""
     run, sizes, consumed = config.run, config.batch_sizes, progress.consumed_train_samples
-    last = run.train_iters or progress.iteration + sizes.steps_within(config.train_samples, consumed)
+    last = config.last_iteration(progress.iteration, consumed)
     last = progress.iteration if run.skip_train else max(last, progress.iteration)
     validations = 1 + (last // run.eval_interval - progress.iteration // run.eval_interval if run.eval_interval else 0)
     evaluation = config.split_sizes[2]

@@ -186,7 +186,7 @@ def test_an_io_error_is_waited_out_and_is_no_change(monkeypatch):
     assert listed(samples) == expected
     monkeypatch.setattr(retry, "RETRY_SECONDS", -1)
     fail_with_eio(monkeypatch, 1)
-    with pytest.raises(UserError, match="Input/output error.*check its file system"):
+    with pytest.raises(UserError, match=r"Input/output error.*check its file system"):
         samples[0]
     assert listed(samples) == expected
 

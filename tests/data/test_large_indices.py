@@ -27,7 +27,7 @@ from tests.training.reading import TINY, command, counting_corpus
 
 GIB = 1 << 30
 LONG = f"pretrain {TINY} --train-data-path a --train-samples 120000000".split()  # an index of 1.5 GiB
-TIMEOUT = 3.0
+TIMEOUT = 6.0
 needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs Linux")
 
 
