@@ -58,12 +58,14 @@ def check_remaining_schedule(job: Beginning, report: Report) -> None:
     if job.config.run.skip_train:
         return
     scheduler, progress = scheduler_of(job), job.resumed.progress if job.resumed else Progress()
+    earlier = None
     if not (job.resumed and resumes_optimizer(job)):
         progress = dataclasses.replace(progress, scheduled_samples=0)
     elif changes := Scheduler.of(job.config).changes_from(job.resumed.schedule):
+        earlier = dataclasses.replace(scheduler, **job.resumed.schedule)
         winner = "flags'" if job.config.checkpoint.override_opt_param_scheduler else "checkpoint's"
         report(f"warning: the flags' schedule differs from the checkpoint's ({', '.join(changes)}); the {winner} holds")
-    check_schedule(RemainingSchedule(job.config, scheduler, progress), report)
+    check_schedule(RemainingSchedule(job.config, scheduler, progress, earlier), report)
 
 
 def check_model(job: Beginning, modifications: Sequence[str], objective: Objective, report: Report) -> None:

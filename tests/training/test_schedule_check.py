@@ -14,13 +14,13 @@ WSD = "--lr-decay-style WSD --lr-wsd-decay-style linear --lr-wsd-decay-iters 4 -
 AT_STEP_20 = Progress(iteration=20, consumed_train_samples=240, scheduled_samples=240)
 
 
-def remaining(job, progress=AT_STEP_20):
-    return RemainingSchedule(job.config, Scheduler.of(job.config), progress)
+def remaining(job, progress=AT_STEP_20, earlier=None):
+    return RemainingSchedule(job.config, Scheduler.of(job.config), progress, earlier)
 
 
-def said(job, progress=AT_STEP_20):
+def said(job, progress=AT_STEP_20, earlier=None):
     lines = []
-    check_schedule(remaining(job, progress), lines.append)
+    check_schedule(remaining(job, progress, earlier), lines.append)
     return lines
 
 
@@ -65,6 +65,41 @@ def test_a_cool_down_with_another_batch_is_told_the_flags_that_give_it(gpt2, bat
         )
     advised = remaining(job.plus(re.search(r"give (--\S+ \d+)", message)[1]))
     assert [advised.rate(step) for step in range(21, 26)] == pytest.approx([0.01, 0.0075, 0.005, 0.0025, 0])
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem", "floor"),
+    [
+        ("--global-batch-size 6 --min-lr 0.002", "jumps from the checkpoint's 1.000e-02 to 2.000e-03", 0.002),
+        ("--global-batch-size 11 --micro-batch-size 1", "steps 24 to 24 have a learning rate of 0", 0),
+        ("--global-batch-size 60", "jumps from the checkpoint's 1.000e-02 to 8.000e-03", 0),  # it warms up again
+    ],
+)
+def test_a_cool_down_that_is_only_partly_lost_is_told_the_flags_that_give_it(gpt2, flags, problem, floor):
+    stable = gpt2.plus(f"{WSD} --lr-warmup-iters 5 --train-iters 100")
+    job = stable.plus(f"--train-iters 24 {flags}")
+    _, warning = said(job, earlier=Scheduler.of(stable.config))
+    assert problem in warning
+    advice = warning.partition("give ")[2]
+    if "(in place of" in advice:
+        job = job.without("--lr-warmup-iters 5")
+    advised = job.plus(advice.replace("(in place of --lr-warmup-iters)", ""))
+    expected = [floor + (0.01 - floor) * share for share in (1, 0.75, 0.5, 0.25)]
+    assert [remaining(advised).rate(step) for step in range(21, 25)] == pytest.approx(expected)
+    assert len(said(advised, earlier=Scheduler.of(stable.config))) == 1
+
+
+@pytest.mark.parametrize("flags", ["--decoupled-min-lr 0.001", "--lr 0"])
+def test_a_decoupled_rate_does_not_hide_a_rate_of_zero(gpt2, flags):
+    with pytest.raises(UserError, match="is 0 in every step"):
+        said(gpt2.plus(f"{WSD} --train-iters 24 --global-batch-size 6 --decoupled-lr 0.01 {flags}"))
+
+
+def test_a_resume_onto_the_floor_is_warned_of(gpt2, tmp_path):
+    job = gpt2.plus(f"{WSD} --train-iters 9 --min-lr 0.001 --num-layers 1 --eval-iters 0 --load {tmp_path}")
+    job.plus(f"--save {tmp_path} --exit-interval 4").train()
+    log = job.plus("--train-iters 5 --global-batch-size 6").train()
+    assert "at step 5 the learning rate jumps from the checkpoint's 1.000e-02 to 1.000e-03; for the decay" in log
 
 
 def test_a_rate_of_zero_may_be_asked_for_and_a_finished_run_is_left_alone(gpt2):
