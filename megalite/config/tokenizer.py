@@ -22,7 +22,7 @@ TOKENIZER_NEEDS: dict[str, tuple[str, ...]] = {
 class TokenizerConfig:
     """Tokenizer."""
 
-    RESUME: ClassVar[OnResume] = "checked"  # by the tokenizer's identity
+    RESUME: ClassVar[OnResume] = "checked"  # by the tokenizer's identity, which covers only the vocabulary
 
     tokenizer_type: str = flag("GPT2BPETokenizer", f"one of {', '.join(TOKENIZER_NEEDS)}")
     tokenizer_model: str | None = flag(None, "SentencePiece model, or Hugging Face name, folder or tokenizer.json")
@@ -44,11 +44,15 @@ class TokenizerConfig:
     vocab_extra_ids: int = flag(
         0, "<extra_id_N> tokens that the legacy SentencePieceTokenizer appends", at_least=0, replaceable=True
     )
-    tiktoken_pattern: str | None = flag(None, "how TikTokenizer cuts text into words (v2)", choices=("v1", "v2"))
+    tiktoken_pattern: str | None = flag(
+        None, "how TikTokenizer cuts text into words (v2)", choices=("v1", "v2"), resume="listed"
+    )
     tiktoken_num_special_tokens: int = flag(1000, "ids that TikTokenizer keeps for special tokens", at_least=1)
     tiktoken_special_tokens: tuple[str, ...] = flag((), "the first of them, which must include <unk> <s> </s>")
     tokenizer_hf_include_special_tokens: bool = flag(False, "let HuggingFaceTokenizer add BOS and the like (default)")
-    tokenizer_hf_no_include_special_tokens: bool = flag(False, "stop HuggingFaceTokenizer adding BOS and the like")
+    tokenizer_hf_no_include_special_tokens: bool = flag(
+        False, "stop HuggingFaceTokenizer adding BOS and the like", resume="listed"
+    )
     tokenizer_hf_use_fast: bool = flag(False, "run HuggingFaceTokenizer on the tokenizers library (default)")
     tokenizer_hf_no_use_fast: bool = flag(False, "load HuggingFaceTokenizer through transformers, with use_fast=False")
     trust_remote_code: bool = flag(False, "let a Hugging Face tokenizer run the code that comes with it")

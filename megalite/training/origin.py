@@ -19,7 +19,7 @@ from megalite.data.tokenizer import Tokenizer
 from megalite.errors import Report, UserError
 from megalite.training.changed_flags import changed_flags
 from megalite.training.search import Origin, find_origin
-from megalite.training.tokenizer import load_tokenizer, stored_tokenizer_flags
+from megalite.training.tokenizer import load_tokenizer, original_paths, stored_tokenizer_flags
 
 _LAYOUT_FLAGS = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
 
@@ -55,6 +55,8 @@ def begin(
     # With a dataset of the user's own, the default tokenizer is not missed.
     if not (own_data and flags == TokenizerConfig(vocab_size=flags.vocab_size)):
         tokenizer, files = load_tokenizer(flags, checkpoint, world)
+    if checkpoint and files:
+        config = config.with_flags(**original_paths(flags, checkpoint))
     ids = tokenizer.vocab_size if tokenizer else flags.vocab_size or 0
     if checkpoint and checkpoint.run.vocab_size > ids and config.model.padded_vocab_size is None:
         stored_size = checkpoint.run.vocab_size

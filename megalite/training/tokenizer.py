@@ -40,6 +40,14 @@ def stored_tokenizer_flags(checkpoint: Checkpoint, given: Mapping[str, Any]) -> 
     return stored
 
 
+def original_paths(config: TokenizerConfig, checkpoint: Checkpoint) -> dict[str, Any]:
+    """For flags that name the checkpoint's copy, those that it was made from. A copy goes when its checkpoint does."""
+    copy = with_files_in(config, checkpoint.path / TOKENIZER_FOLDER)
+    if config.tokenizer_type != checkpoint.run.flags.get("tokenizer_type") or config != copy:
+        return {}
+    return {name: checkpoint.run.flags.get(name) for name in _PATH_FIELDS}
+
+
 def load_tokenizer(
     config: TokenizerConfig, checkpoint: Checkpoint | None, world: Group | None
 ) -> tuple[Tokenizer, dict[str, bytes]]:

@@ -63,6 +63,14 @@ def test_convert_generate_and_resume_need_only_the_checkpoint(trained, tmp_path,
     assert list(logged(job.plus(f"--load {moved}").train(before=forbid_the_hub), "lm loss")) == [3]
 
 
+def test_a_resume_from_the_copy_keeps_the_original_command_line_working(trained, tmp_path):
+    job, root = trained
+    job = job.plus(f"--load {shutil.copytree(root, tmp_path / 'run')} --save {tmp_path}/run --keep-last-checkpoints 1")
+    main(["pretrain", *job.without("--tokenizer-model words").argv, "--use-checkpoint-args"])
+    assert kept(tmp_path / "run") == ["3"]
+    assert "at iteration 3" in job.train(before=forbid_the_hub)
+
+
 def test_a_copy_that_was_altered_is_not_used(trained, tmp_path, monkeypatch, capsys):
     moved = shutil.copytree(trained[1], tmp_path / "run")
     flip_a_bit(moved / "iter_0000002" / "tokenizer" / "tokenizer.json")
