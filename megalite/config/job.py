@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,7 +133,14 @@ class Config:
 
 def as_json(value: Any) -> Any:
     """As it comes back from a manifest."""
-    return json.loads(json.dumps(value, default=str))
+    return json.loads(json.dumps(value, default=_stand_in))
+
+
+def _stand_in(value: object) -> object:
+    """For what JSON lacks. It is the same at each start, which a set's order and an address are not."""
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return re.sub(r" at 0x[0-9a-f]+", "", str(value))
 
 
 TOPICS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is_dataclass(f.type)}

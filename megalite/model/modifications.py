@@ -4,6 +4,7 @@ Weights do not say what was computed with them, so a checkpoint stores this list
 in the names of parameters, so it is the same in every layout and release.
 """
 
+import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -85,6 +86,10 @@ def _changed_attributes(part: object, path: str) -> Iterator[str]:
             continue  # stock code does not read a new attribute, unless it hides one of the class
         if name not in as_built or not _is_same(value, as_built[name]):
             yield f"{path}.{name} is {_describe(value)}"
+    for name in ("forward", "loss", "prepare"):
+        method = getattr(as_built["__class__"], name, None)
+        if inspect.isfunction(method) and not method.__globals__["__name__"].startswith(("megalite.", "torch.")):
+            yield f"{path}.{name} is patched in its class"
 
 
 def _is_plain(value: object) -> bool:

@@ -14,6 +14,8 @@ from megalite.core.kernels import Kernels, keep_freed_memory
 from megalite.core.mpu import MPU
 from megalite.core.units import Model, Objective, Unit
 from megalite.errors import Report, UserError
+from megalite.model.block import Block
+from megalite.model.gpt import Embedding
 from megalite.model.modifications import union
 from megalite.training import checkpointing
 from megalite.training.data import JobData, open_data
@@ -118,6 +120,11 @@ def build_model(setup: Setup, recipe: Recipe, seed: int) -> tuple[Model, Objecti
     model = recipe.model(setup)
     if not isinstance(model, Model) or not all(isinstance(unit, Unit) for unit in model.units):
         raise UserError("the model function must return a megalite.Model of megalite.Unit objects")
+    prepares_nothing = getattr(model.prepare, "__func__", None) is Model.prepare
+    if prepares_nothing and any(type(unit) in (Embedding, Block) for unit in model.units):
+        raise UserError(
+            "GPT's units need its `prepare`: keep the model that megalite.gpt gives, and change its `units`"
+        )
     objective = recipe.objective(setup, model)
     if not isinstance(objective, Objective):
         raise UserError("the objective function must return a megalite.Objective")

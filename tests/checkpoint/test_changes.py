@@ -2,6 +2,7 @@
 
 import dataclasses
 import shlex
+from unittest import mock
 
 import pytest
 import torch
@@ -10,11 +11,12 @@ import megalite
 from megalite.checkpoint.manifest import read_manifest
 from megalite.commands import main
 from megalite.config.flags import flag_name, on_resume, syntax_of
-from megalite.config.job import TOPICS
+from megalite.config.job import TOPICS, as_json
 from megalite.config.parsing import parse_job
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
 from megalite.errors import UserError
+from megalite.model.gpt import FinalNorm
 from megalite.model.modifications import modifications
 from megalite.training.checkpointing import check_optimizer, check_remaining_schedule
 from megalite.training.origin import begin
@@ -128,6 +130,23 @@ def test_a_scripts_model_is_not_exported_or_sampled_as_the_stock_gpt(gpt2, tmp_p
     assert not (tmp_path / "hf").exists()
     main([*argv, "--allow-model-mismatch"])
     assert "so the weights compute otherwise" in "".join(capsys.readouterr())
+
+
+def test_a_patched_class_is_seen(gpt2, monkeypatch):
+    setup = Setup(gpt2.config, MPU(Layout(), 0, torch.device("cpu"), detached=True), None, 97)
+    monkeypatch.setattr(FinalNorm, "forward", lambda self, hidden, context: (hidden, None))
+    gpt = megalite.gpt(setup)
+    assert modifications(gpt, megalite.next_token_loss(setup, gpt)) == ["decoder.forward is patched in its class"]
+
+
+def test_gpts_units_in_a_plain_model_are_refused(gpt2, capsys):
+    with pytest.raises(SystemExit):
+        dry_run(capsys, gpt2, model=lambda setup: megalite.Model(megalite.gpt(setup).units))
+    assert "change its `units`" in capsys.readouterr().err
+
+
+def test_a_scripts_sets_and_functions_are_stored_alike_at_each_start():
+    assert as_json([set("dcba"), lambda: 0]) == as_json([set("abcd"), lambda: 1]) == [list("abcd"), mock.ANY]
 
 
 def gpt_with_a_hook_on_the_last_stage(setup):
