@@ -46,6 +46,8 @@ class Corpora:
         progress: BuildProgress | None = None,
     ) -> None:
         refuse(list(config.problems()))
+        if max(sizes) >= 2**62:
+            raise UserError(f"{max(sizes):,} samples are more than an index can hold; shorten the run")
         self.config = config = with_listed_paths(config)
         self._tokenizer, self.report = tokenizer, report
         self._progress = progress = progress or BuildProgress()

@@ -147,6 +147,12 @@ def test_an_index_that_would_not_be_kept_is_not_built_beforehand(capsys, monkeyp
     assert "--data-cache-path" in failure(capsys, "index", *TINY.split(), "--mock-data", "--train-iters", 1)
 
 
+def test_a_run_too_long_for_any_index_is_refused(capsys):
+    assert "more than an index can hold" in failure(
+        capsys, "index", *TINY.split(), "--mock-data", "--train-iters", 2**62
+    )
+
+
 def write_files(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from megalite.commands import main
 from megalite.config.parsing import parse_job
 from megalite.data import builder
 from megalite.data.batches import BatchLoader
@@ -33,6 +34,8 @@ def test_a_dataset_is_described(capsys):
     for fact in ("documents: 3,", "tokens: 12 of type uint16", "shortest 1", "median 3", "longest 8", "not recorded"):
         assert fact in output
     assert command(capsys, "inspect small.idx --document 0") == "1 2 3\n"
+    main(["inspect", "small\r"])  # from a script with CRLF line ends
+    assert capsys.readouterr().out == output
 
 
 @pytest.mark.parametrize("loader", ["single", "cyclic"])
