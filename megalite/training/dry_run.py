@@ -60,7 +60,8 @@ def dry_run(config: Config, recipe: Recipe, describe_memory: DescribeMemory) -> 
         describe_data(config, job.tokenizer, job.vocab_size, job.resumed, say)
     for note in config.data.notes_for_own_dataset() if recipe.dataset else ():
         say(note)
-    for line in describe_memory(config, job.vocab_size, units if changes else None):
+    is_gpt = (recipe.model, recipe.objective) == (Recipe().model, Recipe().objective)
+    for line in describe_memory(config, job.vocab_size, None if is_gpt else units):
         say(line)
     say("the dry run passed")
 
