@@ -264,7 +264,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
 // With NULL_GPU_ALONE this process plays one rank, and a peer answers with what it was last sent.
 typedef struct { uint64_t words[16]; } Id;
 typedef struct { uint64_t id; int size, rank; struct { int sent, received; const void *last; size_t bytes; } peers[]; } Comm;
-enum { INT32 = 2, INT64 = 4, FLOAT16 = 6, FLOAT32, FLOAT64, BFLOAT16, INVALID_ARGUMENT = 4, LARGEST_ECHO = 1 << 16 };
+enum { UINT8 = 1, INT32 = 2, INT64 = 4, FLOAT16 = 6, FLOAT32, FLOAT64, BFLOAT16, INVALID_ARGUMENT = 4, LARGEST_ECHO = 1 << 16 };
 static const size_t WIDTHS[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
 
 int ncclGetUniqueId(Id *id) { return getrandom(id, sizeof *id, 0) != sizeof *id; }
@@ -304,6 +304,7 @@ static int take(Comm *comm, int peer, void *data, size_t bytes) {
 static void add(void *total, const void *addend, size_t count, int type) {
 #define ADD(T) for (size_t i = 0; i < count; i++) ((T *)total)[i] += ((T *)addend)[i]; return
     switch (type) {
+    case UINT8: ADD(uint8_t);
     case INT32: ADD(int32_t);
     case INT64: ADD(int64_t);
     case FLOAT16: ADD(_Float16);
@@ -316,7 +317,9 @@ static void add(void *total, const void *addend, size_t count, int type) {
             ((uint16_t *)total)[i] = (a.bits + 0x7fff + (a.bits >> 16 & 1)) >> 16;  // to nearest, ties to even
         }
         return;
-    default: abort();
+    default:
+        fprintf(stderr, "the null GPU cannot sum NCCL type %d\n", type);
+        abort();
     }
 }
 // Whether NCCL would take these buffers. One side of a send or a receive is NULL.
