@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from megalite.data.files import Staging
-from megalite.data.open_files import DataFile, FileArray, OpenFiles, in_chunks
+from megalite.data.open_files import CHUNK, DataFile, FileArray, OpenFiles, in_chunks
 from megalite.errors import UserError
 
 Prefix = str | os.PathLike[str]
@@ -34,7 +34,6 @@ HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, docum
 TOKEN_TYPES = {
     code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()
 }
-CHUNK = 1 << 20  # table entries handled at a time, which bounds temporary memory
 PROBES, PROBE_TOKENS = 16, 1 << 14  # the stretches of a .bin that enter its fingerprint
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from megalite.data import indexed_dataset
+from megalite.data import indexed_dataset, open_files
 from megalite.data.indexed_dataset import IndexedDataset, write_dataset
 from megalite.errors import UserError
 from tests.data import oracle
@@ -22,7 +22,8 @@ def test_a_dataset_written_by_megatron_opens():
 
 @pytest.mark.parametrize("vocab_size", [65499, 65500])
 def test_files_are_megatrons_on_both_sides_of_the_width_limit(tmp_path, monkeypatch, vocab_size):
-    monkeypatch.setattr(indexed_dataset, "CHUNK", 3)
+    for module in (indexed_dataset, open_files):
+        monkeypatch.setattr(module, "CHUNK", 3)
     write_dataset(tmp_path / "ours", DOCUMENTS, vocab_size)
     oracle.write(tmp_path / "theirs", [[document] for document in DOCUMENTS], vocab_size)
     assert file_bytes(tmp_path / "ours") == file_bytes(tmp_path / "theirs")
