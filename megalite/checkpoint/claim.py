@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megalite.checkpoint.faults import exists, is_folder, names_in
-from megalite.checkpoint.folder import BESIDE, TRACKER, checkpoint_path, rehearse_save
+from megalite.checkpoint.folder import BESIDE, TRACKER, checkpoint_path
 from megalite.checkpoint.index import INDEX, Row, paginate
 from megalite.checkpoint.manifest import MANIFEST, Manifest, RunRecord
 from megalite.checkpoint.shard import Receipt
@@ -32,10 +32,9 @@ class Claim:
 
     @classmethod
     def take(cls, root: Path) -> "Claim":
-        rehearse_save(root)
         path = _new_name(root)
         # First, so that of two jobs that start at once, at least one sees the other.
-        retrying(lambda: path.mkdir(exist_ok=True), path)
+        retrying(lambda: path.mkdir(parents=True, exist_ok=True), path)
         for other in fnmatch.filter(names_in(root), _PREFIX + "[0-9a-f]" * _DIGITS):
             if other != path.name:
                 _take_away(root / other)

@@ -114,7 +114,7 @@ def check_writable(root: Path, after: int, *, dry: bool) -> list[int]:
     if not (is_folder(nearest) and os.access(nearest, os.W_OK)):
         raise UserError(f"--save {root}: {nearest} is not a folder that can be written")
     if not dry:
-        rehearse_save(root)
+        check_file_system(root)
     later = [iteration for iteration in saved_iterations(root) if iteration > after]
     for path in (checkpoint_path(root, iteration) for iteration in later):
         # Beside a tracker, it is a save that was cut off.
@@ -123,15 +123,15 @@ def check_writable(root: Path, after: int, *, dry: bool) -> list[int]:
     return later
 
 
-def rehearse_save(root: Path) -> None:
+def check_file_system(root: Path) -> None:
     """Make each kind of call that a save makes. A quota or a mount can refuse what the permissions allow."""
     try:
-        retrying(lambda: _rehearse(root), root)
+        retrying(lambda: _probe(root), root)
     except OSError as error:
         raise UserError(f"--save {root} is not a folder that can be written ({describe(error)})") from error
 
 
-def _rehearse(root: Path) -> None:
+def _probe(root: Path) -> None:
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".megalite-probe-", dir=root, ignore_cleanup_errors=True) as name:
         draft, final = Path(name, "draft"), Path(name, "final")

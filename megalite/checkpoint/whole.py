@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megalite.checkpoint.claim import Claim
+from megalite.checkpoint.folder import check_file_system
 from megalite.checkpoint.manifest import RunRecord
 from megalite.checkpoint.shard import Part, write_shard
 from megalite.checkpoint.tokenizer import write_tokenizer
@@ -37,6 +38,7 @@ def save_whole_tensors(
     tokenizer_files: Mapping[str, bytes],
 ) -> None:
     """Weights only. `make` gives the tensor of a name."""
+    check_file_system(root)
     claim, shapes = Claim.take(root), {}
     draft = claim.draft(run.progress.iteration)
     draft.mkdir()

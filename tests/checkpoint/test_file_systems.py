@@ -6,6 +6,7 @@ import itertools
 import os
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from megalite.checkpoint import faults
 from megalite.checkpoint.claim import Claim
 from megalite.checkpoint.folder import TRACKER, find_checkpoint
 from megalite.checkpoint.load import open_checkpoint
+from megalite.checkpoint.whole import save_whole_tensors
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.core.sharding import Box
 from megalite.errors import UserError
@@ -171,7 +173,8 @@ def start_on_object_storage(mpu, job, root):
         return errno.EMFILE if call in ("rename", "replace") and os.path.isdir(path) and os.listdir(path) else None
 
     plant(pytest.MonkeyPatch(), error_of)
-    for start in (lambda: job.start(mpu, quiet=True), lambda: Claim.take(root)):  # the latter as in `convert`
+    as_in_convert = partial(save_whole_tensors, root, run=None, shards=[], make=None, tokenizer_files={})
+    for start in (lambda: job.start(mpu, quiet=True), as_in_convert):
         with pytest.raises(UserError, match="cannot rename folders"):
             start()
 
