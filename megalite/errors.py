@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from megalite.streams import flush_or_discard, open_closed_streams
@@ -23,6 +23,14 @@ class PeerError(UserError):
 
 def describe(error: OSError) -> str:
     return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    """For a message: "a, b, c and 7 more"."""
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most:,} more"
+    return text
 
 
 def under_launcher() -> bool:

@@ -14,12 +14,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from megalite.checkpoint.faults import exists, is_folder, names_in
+from megalite.checkpoint.faults import exists, is_folder, names_in, sync_folder, write_synced
 from megalite.checkpoint.folder import BESIDE, TRACKER, checkpoint_path
 from megalite.checkpoint.index import INDEX, Row, paginate
 from megalite.checkpoint.manifest import MANIFEST, Manifest, RunRecord
 from megalite.checkpoint.shard import Receipt
-from megalite.disk import sync
 from megalite.errors import UserError
 from megalite.retry import retrying
 
@@ -66,10 +65,10 @@ class Claim:
         index, pages = paginate(rows_of)
         manifest = Manifest(run=run, states=list(states), shapes=dict(shapes), files=dict(files), pages=pages)
         draft, final = self.draft(iteration), checkpoint_path(self.root, iteration)
-        _write(draft / INDEX, index)
-        _write(draft / MANIFEST, manifest.to_json())
-        _sync(draft)
-        _write(self.path / TRACKER, b"%d" % iteration)
+        write_synced(draft / INDEX, index)
+        write_synced(draft / MANIFEST, manifest.to_json())
+        sync_folder(draft)
+        write_synced(self.path / TRACKER, b"%d" % iteration)
 
         if exists(final) and not exists(final / MANIFEST):  # Megatron's, which is never touched
             final = final.with_suffix(BESIDE)
@@ -78,9 +77,9 @@ class Claim:
             self.check()
             self._rename(final, next(name for name in names if not exists(name)))
         self._rename(draft, final)
-        _sync(self.root)  # so that no crash keeps the new tracker without its checkpoint
+        sync_folder(self.root)  # so that no crash keeps the new tracker without its checkpoint
         self._rename(self.path / TRACKER, self.root / TRACKER)
-        _sync(self.root)
+        sync_folder(self.root)
 
     def remove(self, checkpoint: Path) -> None:
         """It vanishes whole, so a kill leaves no part of it where a checkpoint is looked for."""
@@ -112,15 +111,3 @@ def _take_away(other: Path) -> None:
     with suppress(FileNotFoundError):
         retrying(lambda: other.rename(removed), other)
     shutil.rmtree(removed, ignore_errors=True)
-
-
-def _write(path: Path, content: bytes) -> None:
-    def attempt() -> None:  # a failed fsync may have dropped the pages, so they are written again too
-        path.write_bytes(content)
-        sync(path)
-
-    retrying(attempt, path)
-
-
-def _sync(folder: Path) -> None:
-    retrying(lambda: sync(folder), folder)

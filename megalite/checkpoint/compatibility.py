@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from megalite.checkpoint.base import Checkpoint
-from megalite.errors import Report, UserError
+from megalite.errors import Report, UserError, some_of
 
 _MOST_SHOWN = 4
 _OBJECTIVE = ("objective", "the objective")  # how modifications of the objective begin
@@ -35,9 +35,9 @@ def check_modifications(
     only_ours = [change for change in ours if change not in theirs]
     sides = []
     if only_theirs:
-        sides.append(f"there, {_summary(only_theirs)}")
+        sides.append(f"there, {some_of(only_theirs, _MOST_SHOWN)}")
     if only_ours:
-        sides.append(f"here, {_summary(only_ours)}")
+        sides.append(f"here, {some_of(only_ours, _MOST_SHOWN)}")
     if sides:
         problem = f"{source.path} was trained with another model ({'; '.join(sides)})"
         advice = "use the script that trained it, or " if only_theirs else ""
@@ -48,7 +48,8 @@ def check_stock_gpt(source: Checkpoint, report: Report, *, allow_mismatch: bool)
     """For commands that build the GPT of the checkpoint's flags."""
     check_supported(source, report, allow_mismatch=allow_mismatch)
     if changes := source.run.modifications:
-        problem = f"{source.path} was trained with a script's own model ({_summary(changes)}), not with the stock GPT"
+        summary = some_of(changes, _MOST_SHOWN)
+        problem = f"{source.path} was trained with a script's own model ({summary}), not with the stock GPT"
         _refuse_unless(allow_mismatch, problem, "", report)
 
 
@@ -58,10 +59,3 @@ def _refuse_unless(allowed: bool, problem: str, advice: str, report: Report) -> 
             f"{problem}; {advice}add --allow-model-mismatch to use the weights although they compute otherwise"
         )
     report(f"warning: {problem}, so the weights compute otherwise")
-
-
-def _summary(changes: Sequence[str]) -> str:
-    summary = ", ".join(changes[:_MOST_SHOWN])
-    if len(changes) > _MOST_SHOWN:
-        summary += f" and {len(changes) - _MOST_SHOWN} more"
-    return summary

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from megalite.core.comm import Group
+from megalite.disk import sync
 from megalite.errors import PeerError, UserError, describe
 from megalite.retry import FileSystemError, refresh, retrying
 
@@ -67,6 +68,18 @@ def _mode(path: Path) -> int | None:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
             return None
         raise
+
+
+def write_synced(path: Path, content: bytes) -> None:
+    def attempt() -> None:  # a failed fsync may have dropped the pages, so they are written again too
+        path.write_bytes(content)
+        sync(path)
+
+    retrying(attempt, path)
+
+
+def sync_folder(folder: Path) -> None:
+    retrying(lambda: sync(folder), folder)
 
 
 def patiently(action: Callable[[], Result], folder: Path) -> Result:

@@ -11,7 +11,7 @@ from typing import Any
 
 from megalite.checkpoint.faults import reading
 from megalite.checkpoint.index import Page, StoredBox, box_within, counts, stored_box
-from megalite.config.job import TOPICS
+from megalite.config.job import FLAG_FIELDS
 from megalite.core.optimizer.loss_scale import LossScale
 from megalite.core.sharding import Box
 from megalite.errors import UserError
@@ -133,8 +133,7 @@ def _unsealed(path: Path) -> dict[str, Any]:
 
 def _split_flags(flags: dict[str, Any]) -> dict[str, Any]:
     """Before version 3, a script's flags stood among megalite's, which then had none of the replaceable ones."""
-    fields = [each for topic in TOPICS.values() for each in dataclasses.fields(topic)]
-    ours = {each.name for each in fields if not each.metadata["replaceable"]} | {"world_size"}
+    ours = {each.name for each in FLAG_FIELDS if not each.metadata["replaceable"]} | {"world_size"}
     return {
         "flags": {name: value for name, value in flags.items() if name in ours},
         "script_flags": {name: value for name, value in flags.items() if name not in ours},

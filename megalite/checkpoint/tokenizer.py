@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megalite.checkpoint.base import Checkpoint
-from megalite.checkpoint.faults import names_in
-from megalite.disk import sync
+from megalite.checkpoint.faults import names_in, sync_folder, write_synced
 from megalite.retry import retrying
 
 TOKENIZER_FOLDER = "tokenizer"
@@ -17,17 +16,13 @@ def tokenizer_checksums(files: Mapping[str, bytes]) -> dict[str, int]:
 
 
 def write_tokenizer(checkpoint: Path, files: Mapping[str, bytes]) -> None:
+    if not files:
+        return
     folder = checkpoint / TOKENIZER_FOLDER
-
-    def attempt() -> None:
-        folder.mkdir(exist_ok=True)
-        for name, content in files.items():
-            (folder / name).write_bytes(content)
-            sync(folder / name)
-        sync(folder)
-
-    if files:
-        retrying(attempt, folder)
+    retrying(lambda: folder.mkdir(exist_ok=True), folder)
+    for name, content in files.items():
+        write_synced(folder / name, content)
+    sync_folder(folder)
 
 
 def carried_tokenizer(checkpoint: Checkpoint) -> Path | None:

@@ -144,3 +144,4 @@ def _stand_in(value: object) -> object:
 
 
 TOPICS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is_dataclass(f.type)}
+FLAG_FIELDS = [field for topic in TOPICS.values() for field in dataclasses.fields(topic)]

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from megalite.data.plan import Cycle, Plan
 from megalite.data.sources import Part
-from megalite.errors import UserError
+from megalite.errors import UserError, some_of
 
 REPEATS = "text that was read before may come again"
-NAMED = 3  # corpora in a list
 
 
 def differences(
@@ -67,7 +66,3 @@ def refuse_repeats(changes: Sequence[str], refused: bool) -> None:
             f"the data cannot carry on from the checkpoint without repeating text: {'; '.join(changes)}. "
             "Undo that, add --allow-data-repeats to go on with fresh epochs, or add --finetune to start a new run"
         )
-
-
-def some_of(names: Sequence[str]) -> str:
-    return ", ".join(names[:NAMED]) + (f" and {len(names) - NAMED:,} more" if len(names) > NAMED else "")

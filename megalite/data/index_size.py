@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megalite.data.cache import DISK_FIX, MEMORY_FIX, SMALL_BYTES, Entry, IndexCache
-from megalite.data.changes import some_of
 from megalite.data.resources import disk_of, format_bytes, memory_problem
+from megalite.errors import some_of
 
 
 class IndexSize:

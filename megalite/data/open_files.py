@@ -107,8 +107,7 @@ class DataFile:
         Without a checksum, a touch cannot be told from a write, and counts as a change.
         """
         blocks = -(-self.size // CHECKSUM_BLOCK)
-        chosen = blocks if self.size <= budget else min(blocks, max(budget // CHECKSUM_BLOCK, 2))
-        self._checksummed = np.linspace(0, blocks - 1, chosen).round().astype(np.int64).tolist()
+        self._checksummed = evenly_spread(blocks, blocks if self.size <= budget else budget // CHECKSUM_BLOCK)
         checksum = self._compute_checksum(self._descriptor())
         self.read([])  # fails if the file has changed since it was opened
         self._checksum = checksum
@@ -190,6 +189,12 @@ class DataFile:
     def _fail(self, what: str) -> UserError:
         self.error = f"{self.path} {what}; restore it and start again, and write new data under another name"
         return UserError(self.error)
+
+
+def evenly_spread(blocks: int, wanted: int) -> list[int]:
+    """The numbers of `wanted` blocks, and at least those of the first and the last."""
+    count = min(blocks, max(wanted, 2))
+    return np.linspace(0, blocks - 1, count).round().astype(np.int64).tolist()
 
 
 def _read_span(descriptor: _Descriptor, start: int, stop: int) -> bytes:

@@ -4,6 +4,7 @@ import numpy as np
 
 from megalite.data.cache import Arrays, Entry, IndexCache, entry_name
 from megalite.data.indexed_dataset import IndexedDataset
+from megalite.data.open_files import evenly_spread
 from megalite.errors import UserError
 
 SCAN_BYTES = 512 << 20  # for all corpora of a job together
@@ -33,7 +34,8 @@ def scan_tokens(dataset: IndexedDataset, vocab_size: int, budget: int, cache: In
     def scan() -> Arrays:
         block = BLOCK_BYTES // dataset.dtype.itemsize
         blocks = -(-len(dataset.tokens) // block)
-        for start in block * np.linspace(0, blocks - 1, min(blocks, max(budget // BLOCK_BYTES, 2))).round().astype(int):
+        for number in evenly_spread(blocks, budget // BLOCK_BYTES):
+            start = number * block
             if (stray := first_stray(dataset.tokens[start : start + block], vocab_size)) is not None:
                 offset = (start + stray) * dataset.dtype.itemsize
                 sequence = int(np.searchsorted(dataset.offsets[:], offset, side="right")) - 1

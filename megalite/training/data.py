@@ -16,7 +16,6 @@ from megalite.config.flags import refuse
 from megalite.config.job import Config
 from megalite.core.comm import Group
 from megalite.data.batches import BatchLoader, Collator, Dataset, reader_thread
-from megalite.data.changes import some_of
 from megalite.data.index_size import IndexSize
 from megalite.data.open_files import DataFile
 from megalite.data.plan import Plan
@@ -26,7 +25,7 @@ from megalite.data.sources import Part
 from megalite.data.splits import Corpora
 from megalite.data.timeline import Timeline
 from megalite.data.tokenizer import Tokenizer
-from megalite.errors import Report, UserError
+from megalite.errors import Report, UserError, some_of
 from megalite.training.data_resume import Position
 from megalite.training.device import local_rank
 from megalite.training.heartbeat import Heartbeat

@@ -1,6 +1,5 @@
 """Megatron's stored arguments, as megalite's flags."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from megalite.checkpoint.megatron import releases
 from megalite.checkpoint.megatron.pickles import Placeholder
 from megalite.config.flags import REQUIRED, build, refuse
-from megalite.config.job import TOPICS
+from megalite.config.job import FLAG_FIELDS
 from megalite.config.model import ModelConfig
 from megalite.errors import UserError
 
@@ -59,7 +58,7 @@ def _without_fork_spellings(stored: Mapping[str, Any]) -> dict[str, Any]:
 def honoured_names() -> set[str]:
     """The stored arguments of the flags that have a field."""
     names = {*_RENAMED.values(), *_INVERTED.values()}
-    for field in (field for topic in TOPICS.values() for field in dataclasses.fields(topic)):
+    for field in FLAG_FIELDS:
         aliases = [alias.removeprefix("--").replace("-", "_") for alias in field.metadata["aliases"]]
         names |= {field.name, field.name.removeprefix("no_"), *aliases}
     return names
@@ -83,7 +82,7 @@ def translate_flags(args: Mapping[str, Any], path: Path, *, legacy: bool) -> dic
     if legacy:
         args = {**args, **releases.LEGACY_MODEL}
     flags = {}
-    for field in (field for topic in TOPICS.values() for field in dataclasses.fields(topic)):
+    for field in FLAG_FIELDS:
         name, opposite = field.name, _INVERTED.get(field.name, field.name.removeprefix("no_"))
         if stored := [args[key] for key in (name, _RENAMED.get(name, name)) if key in args]:
             value = next((value for value in stored if value is not None), field.default)

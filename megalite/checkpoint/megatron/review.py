@@ -16,7 +16,7 @@ from megalite.config.flags import flag_name
 from megalite.config.foreign import table
 from megalite.config.model import ModelConfig
 from megalite.config.optimizer import OptimizerConfig, ScheduleConfig
-from megalite.errors import UserError
+from megalite.errors import UserError, some_of
 
 # With these, tensors of the usual names hold other rows, so no override can load them.
 _UNREADABLE = (
@@ -78,10 +78,9 @@ def findings(args: Mapping[str, Any], *, legacy: bool) -> Findings:
             "its weights load, and any further training goes without"
         )
     if unknown := _unknown_arguments(args):
-        more = f" and {len(unknown) - _MOST_NAMED} more" if len(unknown) > _MOST_NAMED else ""
         warnings.append(
             "the checkpoint has arguments of a fork or a newer Megatron, which megalite ignores even if they change "
-            f"the model: {', '.join(unknown[:_MOST_NAMED])}{more}"
+            f"the model: {some_of(unknown, _MOST_NAMED)}"
         )
     return Findings(model, warnings)
 
