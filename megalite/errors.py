@@ -70,7 +70,7 @@ def _flushed_output() -> Iterator[None]:
 
 
 def _follows_ctrl_c(error: BaseException | None) -> bool:
-    """An import or a compilation that is cut off may turn the interrupt into an error of its own."""
+    """An import or a compilation may turn an interrupt into an error of its own."""
     while error is not None and not isinstance(error, KeyboardInterrupt):
         error = error.__context__
     return error is not None

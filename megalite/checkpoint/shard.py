@@ -42,11 +42,8 @@ class Receipt(NamedTuple):
 
 def write_shard(path: Path, states: Sequence[str], parts: Sequence[Part]) -> Receipt:
     """Write and sync. Tensors on a device come to the host one at a time."""
-
-    def attempt() -> Receipt:  # from the start, since a failed write or fsync may have dropped earlier pages
-        return _write_shard(path, states, parts)
-
-    return retrying(attempt, path)
+    # Each attempt writes from the start, since a failed write or fsync may have dropped earlier pages.
+    return retrying(lambda: _write_shard(path, states, parts), path)
 
 
 def _write_shard(path: Path, states: Sequence[str], parts: Sequence[Part]) -> Receipt:
@@ -106,7 +103,7 @@ class ShardReader:
         values = torch.empty(box.shape, dtype=dtype, device="cpu")
         self._file.seek(start)
         if self._file.readinto(raw_bytes(values)) != values.nbytes:
-            raise ValueError("it is cut short")
+            raise ValueError("it is truncated")
         return values
 
 

@@ -41,7 +41,7 @@ def changed_flags(config: Config, run: RunRecord) -> Iterator[str]:
 
 
 def changed_joined_samples(config: Config, run: RunRecord) -> str | None:
-    """For an objective that spans the data ranks, whose loss depends on micro-batch x DP."""
+    """For an objective that spans the DP group, whose loss depends on micro-batch x DP."""
     if run.origin != "megalite":
         return None
     data_ranks = run.flags["world_size"] // build(ParallelConfig, run.flags).model_ranks

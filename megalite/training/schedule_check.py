@@ -98,9 +98,9 @@ def check_final_rate(left: RemainingSchedule, report: Report) -> None:
     if shortfall := _describe_shortfall(left):
         config, progress = left.config, left.progress
         missing = left.scheduler.lr_decay_samples - progress.scheduled_samples
-        length = f"--train-samples {progress.consumed_train_samples + missing}"
+        end = progress.consumed_train_samples + missing
+        length = f"--train-samples {end}"
         if config.run.train_iters:
-            end = progress.consumed_train_samples + missing
             steps = config.batch_sizes.steps_within(end, progress.consumed_train_samples)
             length = f"--train-iters {progress.iteration + steps}"
         report(

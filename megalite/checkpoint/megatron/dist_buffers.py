@@ -92,13 +92,12 @@ class DistBuffers:
         shards = {name: self._shard(name, rank) for name in self._contents[chunk] if self._ranks.owner(name) == owner}
         buffer = self._buffers[stage, owner, rank][number]
         gated = bool(self._args.get("swiglu"))
+        has_remainders = remainders.in_buffer(buffer[0][flat.MASTER], self._args)
         candidates = possible_modules(self._args)
-        if not remainders.in_buffer(buffer[0][flat.MASTER], self._args):
-            packings = (flat.Packing(registration_order(shards, gated, modules)) for modules in candidates)
-            return flat.decode(buffer, shards, packings)
-
-        if "transformer_impl" in self._args:  # sizes alone may fit several orders
+        if has_remainders and "transformer_impl" in self._args:  # sizes alone may fit several orders
             candidates = [stated_modules(self._args)]
         packings = (flat.Packing(registration_order(shards, gated, modules)) for modules in candidates)
+        if not has_remainders:
+            return flat.decode(buffer, shards, packings)
         chunk_starts = [self._chunk_starts(self._keys[bucket[flat.MASTER]]) for bucket in buffer]
         return flat.decode_by_sizes(buffer, packings, chunk_starts)
