@@ -4,6 +4,7 @@ import torch
 
 from megalite.data.indexed_dataset import write_dataset
 from tests.jobs import GPT2, LLAMA, Job
+from tests.training.reading import counting_corpus
 
 torch.set_num_threads(1)
 
@@ -18,6 +19,14 @@ def corpus(tmp_path_factory):
     prefix = str(tmp_path_factory.mktemp("corpus") / "corpus")
     write_dataset(prefix, documents, 97)
     return prefix
+
+
+@pytest.fixture
+def two_corpora(tmp_path, monkeypatch):
+    """The prefixes a and b, in the working folder."""
+    monkeypatch.chdir(tmp_path)
+    counting_corpus("a", 0)
+    counting_corpus("b", 500)
 
 
 @pytest.fixture(scope="session")

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from megalite.config.parsing import parse_job
-from megalite.data.splits import build_splits
 from megalite.data.tokenizer import build_tokenizer
 from megalite.training.launch import layout_of
 from megalite.training.loop import train
 from megalite.training.recipe import Recipe
 from megalite.training.session import start
+from tests.data.helpers import build_splits
 from tests.ranks import run_ranks
 from tests.reference_gpt import ReferenceGPT, untidy_values
 

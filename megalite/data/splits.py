@@ -22,15 +22,6 @@ from megalite.errors import PeerError, Report, UserError
 CHECKSUM_BYTES = 128 << 20  # of all files of a job together, for telling a touch from a write
 
 
-def build_splits(
-    config: DataConfig, tokenizer: Tokenizer, *, seed: int, sizes: Sequence[int], vocab_size: int, report: Report
-) -> tuple[Samples | None, ...]:
-    """Each split has at least `sizes` samples, or is None because its size is 0 or the flags give it no data."""
-    corpora = Corpora(config, tokenizer, sizes, vocab_size, report)
-    plans = [source and corpora.planner(split, seed, None).fresh() for split, source in enumerate(corpora.sources)]
-    return tuple(corpora.build(split, plan, plan.phases)[0] if plan else None for split, plan in enumerate(plans))
-
-
 class Corpora:
     """The corpora that the flags name: opened, checked, and cut into the three splits."""
 

@@ -7,10 +7,11 @@ from megalite.commands import main
 from megalite.config.data import DataConfig
 from megalite.config.preprocess import PreprocessConfig
 from megalite.config.tokenizer import TokenizerConfig
+from megalite.data import builder
 from megalite.data.indexed_dataset import IndexedDataset, write_dataset
 from megalite.data.preprocess.formats import read_batches
 from megalite.data.preprocess.records import read_fields
-from megalite.data.splits import build_splits
+from megalite.data.splits import Corpora
 from megalite.data.tokenizer import build_tokenizer
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -26,6 +27,18 @@ def random_corpus(prefix, documents, seed=0, longest=40):
     lengths[[0, -1]] = 0
     write_dataset(prefix, (random.integers(0, VOCAB, length) for length in lengths), VOCAB)
     return str(prefix)
+
+
+def build_splits(config, tokenizer, *, seed, sizes, vocab_size, report):
+    """Each split has at least `sizes` samples, or is None because its size is 0 or the flags give it no data."""
+    corpora = Corpora(config, tokenizer, sizes, vocab_size, report)
+    plans = [source and corpora.planner(split, seed, None).fresh() for split, source in enumerate(corpora.sources)]
+    return tuple(corpora.build(split, plan, plan.phases)[0] if plan else None for split, plan in enumerate(plans))
+
+
+def forbid_building(monkeypatch):
+    for name in ("build_order", "interleave"):
+        monkeypatch.setattr(builder, name, lambda *_: pytest.fail("an index was built"))
 
 
 def splits_of(sizes, *, seed=1234, vocab_size=VOCAB, report=lambda line: None, seq_length=7, **flags):

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from megalite.data import builder, cache
+from megalite.data import cache
 from megalite.data.cache import Entry, IndexCache
 from megalite.data.indexed_dataset import write_dataset
-from tests.data.helpers import VOCAB, listed, random_corpus, snapshot, splits_of
+from tests.data.helpers import VOCAB, forbid_building, listed, random_corpus, snapshot, splits_of
 
 
 def train_samples(folder, wanted=90, weight="2", **options):
@@ -29,8 +29,7 @@ def data(tmp_path):
 def test_indices_are_built_once_even_if_the_data_moves(data, tmp_path, monkeypatch):
     expected = train_samples(data)
     shutil.move(data, tmp_path / "moved")
-    for name in ("build_order", "interleave"):
-        monkeypatch.setattr(builder, name, lambda *_: pytest.fail("built again"))
+    forbid_building(monkeypatch)
     assert train_samples(tmp_path / "moved") == expected
 
 

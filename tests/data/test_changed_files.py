@@ -20,10 +20,7 @@ JOB = f"{TINY} --train-data-path a --train-iters 8"
 
 
 @pytest.fixture(autouse=True)
-def corpora(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    counting_corpus("a", 0)
-    counting_corpus("b", 500)
+def old_corpora(two_corpora, tmp_path):
     for path in tmp_path.iterdir():
         os.utime(path, (1e9, 1e9))  # a write in the same tick of the clock would leave the time as it was
 

@@ -15,32 +15,21 @@ import numpy as np
 import pytest
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
-from megalite.data import builder, cache, index_size, resources, shuffle
+from megalite.data import cache, index_size, resources, shuffle
 from megalite.data.indexed_dataset import write_dataset
 from megalite.data.tokenizer import build_tokenizer
 from megalite.errors import PeerError
 from megalite.training.data import open_data
 from megalite.training.recipe import Setup
-from tests.data.helpers import VOCAB, failure, listed, snapshot, splits_of
+from tests.data.helpers import VOCAB, failure, forbid_building, listed, snapshot, splits_of
 from tests.jobs import Job
-from tests.training.reading import TINY, command, counting_corpus
+from tests.training.reading import TINY, command
 
 GIB = 1 << 30
 LONG = f"pretrain {TINY} --train-data-path a --train-samples 120000000".split()  # an index of 1.5 GiB
 TIMEOUT = 6.0
 needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs Linux")
-
-
-@pytest.fixture(autouse=True)
-def corpora(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    counting_corpus("a", 0)
-    counting_corpus("b", 500)
-
-
-def forbid_building(monkeypatch):
-    for name in ("build_order", "interleave"):
-        monkeypatch.setattr(builder, name, lambda *_: pytest.fail("an index was built"))
+pytestmark = pytest.mark.usefixtures("two_corpora")
 
 
 @pytest.mark.parametrize(("block", "tail"), [(1, 1), (8, 8), (64, 100), (1024, 1024)])

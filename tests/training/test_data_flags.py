@@ -9,14 +9,9 @@ import pytest
 from megalite.data.indexed_dataset import write_dataset
 from megalite.errors import UserError
 from tests.jobs import logged
-from tests.training.reading import TINY, command, counting_corpus, read
+from tests.training.reading import TINY, command, read
 
-
-@pytest.fixture(autouse=True)
-def corpora(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    counting_corpus("a", 0)
-    counting_corpus("b", 500)
+pytestmark = pytest.mark.usefixtures("two_corpora")
 
 
 def test_a_file_of_paths_stands_for_its_words():

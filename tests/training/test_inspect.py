@@ -7,21 +7,16 @@ import pytest
 
 from megalite.commands import main
 from megalite.config.parsing import parse_job
-from megalite.data import builder
 from megalite.data.batches import BatchLoader
 from megalite.data.indexed_dataset import write_dataset
 from tests.checkpoint.conftest import megatron_runs  # noqa: F401
 from tests.data import oracle
+from tests.data.helpers import forbid_building
 from tests.data.test_order import process_group  # noqa: F401
 from tests.jobs import logged
-from tests.training.reading import TINY, command, counting_corpus
+from tests.training.reading import TINY, command
 
-
-@pytest.fixture(autouse=True)
-def corpora(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    counting_corpus("a", 0)
-    counting_corpus("b", 500)
+pytestmark = pytest.mark.usefixtures("two_corpora")
 
 
 def inputs_in(output):
@@ -105,8 +100,7 @@ def test_a_wrong_request_is_named(capsys, words, message):
 
 
 def test_a_dry_run_gives_each_corpus_epochs_and_builds_no_index(capsys, tmp_path, monkeypatch):
-    for name in ("build_order", "interleave"):
-        monkeypatch.setattr(builder, name, lambda *_: pytest.fail("an index was built"))
+    forbid_building(monkeypatch)
     before = sorted(tmp_path.iterdir())
     output = command(capsys, "pretrain", TINY, "--train-data-path 3 a 1 b --train-samples 48120000000 --dry-run")
     assert "a: weight 0.75, 40 documents, 401 tokens; the run reads 144,360,000,000 tokens, 360,000,000.00 ep" in output
