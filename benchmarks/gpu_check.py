@@ -23,14 +23,14 @@ from benchmarks.gpu_checks import CHECKS, Check, run_check
 from benchmarks.profile_step import profile_step
 from benchmarks.turns import gpus_are_exclusive
 from benchmarks.workloads import SHAPES, Workload
+from megalite.cluster.device import has_gpus
+from megalite.cluster.doctor import facts_of
+from megalite.cluster.local_ranks import LocalRanks
 from megalite.config.execution import ComputeConfig
-from megalite.core.kernels import Kernels
+from megalite.core.kernels.backends import Kernels
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
 from megalite.errors import UserError, reported_errors
-from megalite.training.device import has_gpus
-from megalite.training.doctor import facts_of
-from megalite.training.local_ranks import LocalRanks
 
 Result = dict[str, Any]
 Wave = list[tuple[Check, int]]  # checks that run together, each with its first GPU

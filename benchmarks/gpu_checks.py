@@ -11,22 +11,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megalite.cluster.launch import make_deterministic
+from megalite.cluster.local_ranks import LocalRanks
 from megalite.config.execution import PLAIN_KERNELS
 from megalite.config.job import Config
 from megalite.config.parsing import parse_job
-from megalite.core.kernels import Kernels
 from megalite.core.kernels.attention import CausalAttention, DropoutKeys
-from megalite.core.kernels.visibility import Visibility
+from megalite.core.kernels.attention_mask import Visibility
+from megalite.core.kernels.backends import Kernels
+from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
-from megalite.core.random import DropoutSite
+from megalite.core.rng import DropoutSite
 from megalite.errors import UserError
-from megalite.training.launch import layout_of, make_deterministic
-from megalite.training.local_ranks import LocalRanks
 from megalite.training.recipe import Recipe
-from megalite.training.session import start
-from megalite.verification import compare
-from megalite.verification.shrink import SMALL_VOCABULARY, generated_data, prepare
-from megalite.verification.sides import compute_gradients, whole_tensors
+from megalite.training.startup import start
+from megalite.verify import compare
+from megalite.verify.shrink import SMALL_VOCABULARY, generated_data, prepare
+from megalite.verify.sides import compute_gradients, whole_tensors
 
 MODEL = f"""--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 256 --max-position-embeddings 256
     --tokenizer-type NullTokenizer --vocab-size {SMALL_VOCABULARY - 1} --micro-batch-size 2 --global-batch-size 8

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megalite.cluster.local_ranks import LocalRanks
 from megalite.config.job import Config
 from megalite.config.parsing import parse_job
+from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
-from megalite.training.launch import layout_of
-from megalite.training.local_ranks import LocalRanks
 from megalite.training.recipe import Recipe, Setup
-from megalite.training.session import start
+from megalite.training.startup import start
 
 MODEL = """--num-layers 12 --hidden-size 256 --num-attention-heads 8 --seq-length 32 --max-position-embeddings 32
     --vocab-size 2048 --bf16 --hidden-dropout 0 --attention-dropout 0 --micro-batch-size 2 --train-iters 2 --lr 1e-4

@@ -17,8 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.peer_models import PeerModel, cross_entropy
 from benchmarks.workloads import CLIP, LR, WEIGHT_DECAY, Step, Workload
 from megalite.config.job import Config
+from megalite.config.model import flops_per_token
 from megalite.core.mpu import MPU
-from megalite.training.throughput import flops_per_token
 
 
 def alone(workload: Workload, config: Config, mpu: MPU) -> Step:

@@ -10,12 +10,12 @@ import tempfile
 import time
 from collections.abc import Callable
 
+from megalite.cluster.device import choose_device
 from megalite.config.parsing import parse_job
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
-from megalite.training.device import choose_device
 from megalite.training.recipe import Recipe
-from megalite.training.session import Session, start
+from megalite.training.startup import Session, start
 
 MODEL = """--num-attention-heads 8 --seq-length 32 --max-position-embeddings 32 --tokenizer-type NullTokenizer
     --vocab-size 8191 --mock-data --micro-batch-size 1 --train-iters 10000 --lr 1e-4 --eval-iters 0 --no-compile"""

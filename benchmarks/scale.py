@@ -14,16 +14,15 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from megalite.cluster.local_ranks import LocalRanks
 from megalite.config.job import Config
 from megalite.config.parsing import parse_job
-from megalite.core.layout import Layout
+from megalite.core.layout import Layout, layout_of
 from megalite.core.mpu import MPU
 from megalite.core.units import Microbatch
-from megalite.training.launch import layout_of
-from megalite.training.local_ranks import LocalRanks
 from megalite.training.recipe import Recipe, Setup
-from megalite.training.session import build_model
-from megalite.training.step import Trainer
+from megalite.training.startup import build_model
+from megalite.training.trainer import Trainer
 
 VOCAB_SIZE = 51200
 _COMMON = """--seq-length 2048 --max-position-embeddings 2048 --tensor-model-parallel-size 8 --sequence-parallel

@@ -19,10 +19,10 @@ from benchmarks.chart import chart
 from benchmarks.peer_models import HAS_TRANSFORMERS
 from benchmarks.turns import Side, gpus_are_exclusive, take_turns
 from benchmarks.workloads import SHAPES, Workload, megalite
-from megalite.core.kernels.matmul import operand_dtype
+from megalite.cluster.device import has_gpus
+from megalite.config.model import flops_per_token
+from megalite.core.kernels.gemm import operand_dtype
 from megalite.errors import reported_errors
-from megalite.training.device import has_gpus
-from megalite.training.throughput import flops_per_token
 
 _PEER = "Hugging Face" if HAS_TRANSFORMERS else "plain torch"
 _ZERO1 = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"

@@ -18,12 +18,12 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.workloads import MegaliteStep, Step, Workload
+from megalite.cluster.device import open_gpu
+from megalite.cluster.rendezvous import file_store
 from megalite.config.job import Config
-from megalite.core.kernels import keep_freed_memory
+from megalite.core.kernels.backends import keep_freed_memory
+from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU, connect
-from megalite.core.rendezvous import file_store
-from megalite.training.device import open_gpu
-from megalite.training.launch import layout_of
 
 
 class Side(NamedTuple):

@@ -9,7 +9,7 @@ from megalite.config.job import Config
 from megalite.config.parsing import parse_job
 from megalite.core.mpu import MPU
 from megalite.training.recipe import Recipe
-from megalite.training.session import Session, start
+from megalite.training.startup import Session, start
 
 LR, WEIGHT_DECAY, CLIP = 1e-4, 0.01, 1.0
 Step = Callable[[], float]  # trains on the next batch, and returns its loss on the last rank

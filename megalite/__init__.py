@@ -9,34 +9,42 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from megalite.cluster.launch import initialize
     from megalite.commands.pretrain import pretrain
-    from megalite.core.autograd_loop import ParallelParameters, parallelize
     from megalite.core.context_parallel import split_sequence
     from megalite.core.mappings import all_gather, all_reduce, reduce_scatter
     from megalite.core.mpu import MPU
     from megalite.core.tensor_parallel.embedding import VocabParallelEmbedding
-    from megalite.core.tensor_parallel.helpers import accuracy, cross_entropy, gather_stream, split_input, split_labels
     from megalite.core.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
     from megalite.core.tensor_parallel.norm import Norm
+    from megalite.core.tensor_parallel.standalone import (
+        ParallelParameters,
+        accuracy,
+        cross_entropy,
+        gather_stream,
+        parallelize,
+        split_input,
+        split_labels,
+    )
     from megalite.core.units import Context, Model, Objective, Unit
     from megalite.errors import UserError
-    from megalite.training.launch import initialize
     from megalite.training.recipe import Setup, gpt, next_token_loss
 
 # Each is imported when it is first used, so that commands that need no torch do not wait for it.
 _EXPORTS = {
     "commands.pretrain": "pretrain",
-    "core.autograd_loop": "ParallelParameters parallelize",
     "core.context_parallel": "split_sequence",
     "core.mappings": "all_gather all_reduce reduce_scatter",
     "core.mpu": "MPU",
     "core.tensor_parallel.embedding": "VocabParallelEmbedding",
-    "core.tensor_parallel.helpers": "accuracy cross_entropy gather_stream split_input split_labels",
+    "core.tensor_parallel.standalone": (
+        "ParallelParameters parallelize accuracy cross_entropy gather_stream split_input split_labels"
+    ),
     "core.tensor_parallel.linear": "ColumnParallelLinear RowParallelLinear",
     "core.tensor_parallel.norm": "Norm",
     "core.units": "Context Model Objective Unit",
     "errors": "UserError",
-    "training.launch": "initialize",
+    "cluster.launch": "initialize",
     "training.recipe": "Setup gpt next_token_loss",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -91,3 +91,11 @@ def _fail(message: str, *, status: int = 1, second_hand: bool = False) -> None:
     if under_launcher():
         os._exit(status)  # an orderly exit could wait for ranks that are stuck in a collective
     sys.exit(status)
+
+
+class DamageError(UserError):
+    """A checkpoint's file is missing, or is not what was written. An earlier checkpoint may serve."""
+
+
+def explain(error: BaseException) -> str:
+    return describe(error) if isinstance(error, OSError) else str(error)

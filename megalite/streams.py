@@ -72,3 +72,9 @@ class _LossyStream:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+
+def say(line: str) -> None:
+    """Print with one write, so that ranks do not cut into each other's lines."""
+    sys.stdout.write(line + "\n")
+    sys.stdout.flush()

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from megalite.data.indexed_dataset import write_dataset
-from tests.jobs import GPT2, LLAMA, Job
-from tests.training.reading import counting_corpus
+from tests.support.jobs import GPT2, LLAMA, Job
+from tests.support.reading import counting_corpus
 
 torch.set_num_threads(1)
 
@@ -37,3 +38,11 @@ def gpt2(corpus):
 @pytest.fixture(scope="session")
 def llama(corpus):
     return Job(f"{LLAMA} --data-path {corpus}")
+
+
+@pytest.fixture
+def process_group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

@@ -10,8 +10,8 @@ from torch import nn
 import megalite
 from megalite.core.layout import Layout
 from megalite.errors import UserError
-from tests.jobs import logged
-from tests.ranks import run_ranks
+from tests.support.jobs import logged
+from tests.support.ranks import run_ranks
 
 LAYOUTS = [
     Layout(),

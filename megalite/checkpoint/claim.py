@@ -20,7 +20,7 @@ from megalite.checkpoint.index import INDEX, Row, paginate
 from megalite.checkpoint.manifest import MANIFEST, Manifest, RunRecord
 from megalite.checkpoint.shard import Receipt
 from megalite.errors import UserError
-from megalite.retry import retrying
+from megalite.fs import retrying
 
 _PREFIX, _DIGITS = "megalite-job-", 16
 

@@ -9,19 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from megalite.core.comm import Group
-from megalite.disk import sync
-from megalite.errors import PeerError, UserError, describe
-from megalite.retry import FileSystemError, refresh, retrying
+from megalite.errors import DamageError, UserError, explain
+from megalite.fs import FileSystemError, refresh, retrying, sync
 
 Result = TypeVar("Result")
 
 # Seconds for a file that another node has written to show. NFS caches a folder's entries for up to 60.
 PATIENCE = 90.0
-
-
-class DamageError(UserError):
-    """A checkpoint's file is missing, or is not what was written. An earlier checkpoint may serve."""
 
 
 @contextmanager
@@ -95,26 +89,3 @@ def patiently(action: Callable[[], Result], folder: Path) -> Result:
                 raise UserError(f"{explain(error)} on this node; all ranks must see {folder}") from error
         time.sleep(0.1)
         refresh(folder)
-
-
-def together(world: Group, action: Callable[[], Result]) -> list[Result]:
-    """Every rank's result, through JSON; or else the same error on every rank. `action` makes no collective call."""
-    result, failure = None, None
-    try:
-        result = action()
-    except PeerError:
-        raise
-    except (UserError, OSError) as error:
-        if world.size == 1:
-            raise
-        failure = (explain(error), isinstance(error, DamageError))
-    outcomes = world.gather_json((result, failure))
-    if failures := [(rank, *failure) for rank, (_, failure) in enumerate(outcomes) if failure]:
-        rank, message, damage = failures[0]
-        who = f"rank {rank}" + (f" and {len(failures) - 1} more" if len(failures) > 1 else "")
-        raise DamageError(message) if damage else UserError(f"{message} ({who})")
-    return [result for result, _ in outcomes]
-
-
-def explain(error: BaseException) -> str:
-    return describe(error) if isinstance(error, OSError) else str(error)

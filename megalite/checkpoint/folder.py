@@ -7,11 +7,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from megalite.checkpoint.faults import DamageError, exists, is_folder, names_in, reading
+from megalite.checkpoint.faults import exists, is_folder, names_in, reading
 from megalite.checkpoint.manifest import MANIFEST
-from megalite.disk import sync
-from megalite.errors import UserError, describe
-from megalite.retry import retrying, transient_cause
+from megalite.errors import DamageError, UserError, describe
+from megalite.fs import retrying, sync, transient_cause
 
 TRACKER = "latest_checkpointed_iteration.txt"
 BESIDE = ".megalite"  # a checkpoint whose usual name is taken by a folder of Megatron's

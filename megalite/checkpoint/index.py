@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from megalite.checkpoint.faults import reading
 from megalite.core.sharding import Box
-from megalite.retry import retrying
+from megalite.fs import retrying
 
 INDEX = "boxes.jsonl"
 PAGE_ROWS = 128

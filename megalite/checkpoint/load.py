@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megalite.checkpoint.base import Checkpoint
-from megalite.checkpoint.faults import exists, together
+from megalite.checkpoint.faults import exists
 from megalite.checkpoint.manifest import MANIFEST
 from megalite.checkpoint.megatron.reader import MegatronCheckpoint
 from megalite.checkpoint.native import NativeCheckpoint
-from megalite.core.comm import Group
-from megalite.core.optimizer.store import ParameterStore
+from megalite.core.comm import Group, together
+from megalite.core.zero.store import ParameterStore
 from megalite.errors import UserError
-from megalite.retry import retrying
+from megalite.fs import retrying
 
 
 def open_checkpoint(path: Path) -> Checkpoint:

@@ -12,30 +12,14 @@ from typing import Any
 from megalite.checkpoint.faults import reading
 from megalite.checkpoint.index import Page, StoredBox, box_within, counts, stored_box
 from megalite.config.job import FLAG_FIELDS
-from megalite.core.optimizer.loss_scale import LossScale
 from megalite.core.sharding import Box
+from megalite.core.train_state import LossScale, Progress
 from megalite.errors import UserError
-from megalite.retry import FileSystemError, retrying
+from megalite.fs import FileSystemError, retrying
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 3
 _MOST_BYTES = 2**30
-
-
-@dataclass(kw_only=True)
-class Progress:
-    """With the weights and moments, all the state of a run. Randomness and data order follow from it."""
-
-    iteration: int = 0
-    consumed_train_samples: int = 0
-    consumed_valid_samples: int = 0
-    # A skipped step uses up an iteration and its data, but moves neither of these two.
-    updates: int = 0
-    scheduled_samples: int = 0
-    loss_scale: LossScale | None = None  # if it is dynamic
-    skipped_in_a_row: int = 0
-    mean_grad_norm: float = 0.0  # of recent steps, under --skip-grad-norm-spikes
-    grad_norms_seen: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,12 +9,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megalite.checkpoint.faults import DamageError, reading
+from megalite.checkpoint.faults import reading
 from megalite.checkpoint.index import INDEX, StoredBox, read_page
 from megalite.checkpoint.manifest import MANIFEST, read_manifest
 from megalite.checkpoint.shard import ShardReader, check_header, raw_bytes
 from megalite.core.sharding import Box
-from megalite.retry import retrying
+from megalite.errors import DamageError
+from megalite.fs import retrying
 
 
 class NativeCheckpoint:

@@ -22,11 +22,11 @@ from megalite.checkpoint.claim import Claim
 from megalite.checkpoint.manifest import RunRecord
 from megalite.checkpoint.shard import Part, Receipt, write_shard
 from megalite.checkpoint.tokenizer import write_tokenizer
-from megalite.core.comm import Group
-from megalite.core.optimizer.store import ParameterStore
-from megalite.core.pinned import pinned_zeros
+from megalite.core.comm import Group, together
+from megalite.core.zero.offload import pinned_zeros
+from megalite.core.zero.store import ParameterStore
 from megalite.errors import UserError
-from megalite.retry import refresh, retrying
+from megalite.fs import refresh, retrying
 
 
 def owned_parts(store: ParameterStore, states: Sequence[str]) -> list[Part]:
@@ -106,10 +106,10 @@ class Save:
         """Collective: return once it is published, or fail on all ranks."""
         self._written.wait()
         try:
-            faults.together(self._world, self._raise_error)
+            together(self._world, self._raise_error)
             self._limit(faults.PATIENCE)
             self._thread.join()
-            faults.together(self._world, self._raise_error)
+            together(self._world, self._raise_error)
         except UserError:
             self._limit(-1)
             self._thread.join()

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from megalite.checkpoint.index import Row
 from megalite.core.sharding import Box
-from megalite.retry import retrying
+from megalite.fs import retrying
 
 _DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _DTYPE_NAMED = {name: dtype for dtype, name in _DTYPES.items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megalite.checkpoint.base import Checkpoint
 from megalite.checkpoint.faults import names_in, sync_folder, write_synced
-from megalite.retry import retrying
+from megalite.fs import retrying
 
 TOKENIZER_FOLDER = "tokenizer"
 

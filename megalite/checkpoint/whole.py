@@ -13,8 +13,8 @@ from megalite.checkpoint.manifest import RunRecord
 from megalite.checkpoint.shard import Part, write_shard
 from megalite.checkpoint.tokenizer import write_tokenizer
 from megalite.core.sharding import Box
-from megalite.disk import sync
 from megalite.errors import UserError
+from megalite.fs import sync
 
 
 def plan_shards(sizes: Mapping[str, int], limit: int) -> list[list[str]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from megalite.config.flags import FlagParser, build, flag, flag_name, refuse
 from megalite.config.tokenizer import TokenizerConfig
-from megalite.conversion.families import FAMILIES
+from megalite.hf.families import FAMILIES
 
 _TOKENIZER_FIELDS = [field.name for field in dataclasses.fields(TokenizerConfig)]
 
@@ -60,10 +60,10 @@ def main(argv: Sequence[str]) -> None:
 
     # Imported late, so that --help and flag errors come at once.
     from megalite.checkpoint.base import Checkpoint
-    from megalite.conversion.exporting import export_model
-    from megalite.conversion.importing import import_model
-    from megalite.data.files import terminating_like_ctrl_c
-    from megalite.training.tokenizer import stored_tokenizer_flags
+    from megalite.checkpoint.tokenizer_flags import stored_tokenizer_flags
+    from megalite.fs import terminating_like_ctrl_c
+    from megalite.hf.exporting import export_model
+    from megalite.hf.importing import import_model
 
     def choose_tokenizer(source: Checkpoint) -> TokenizerConfig:
         return build(TokenizerConfig, stored_tokenizer_flags(source, given) | given)

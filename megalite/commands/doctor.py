@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from megalite.cluster.env import adopt_launcher
 from megalite.config.execution import ComputeConfig
 from megalite.config.flags import FlagParser, build, flag, refuse
-from megalite.training.launchers import adopt_launcher
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +23,8 @@ def main(argv: Sequence[str]) -> None:
     refuse(list(compute.problems()))
     adopt_launcher()
 
-    from megalite.training.doctor import check_gpus, examine
-    from megalite.training.launch import initialize
+    from megalite.cluster.doctor import check_gpus, examine
+    from megalite.cluster.launch import initialize
 
     check_gpus()
     with initialize() as mpu:

@@ -26,7 +26,7 @@ def main(argv: Sequence[str]) -> None:
     given = FlagParser("megalite generate", description, [SamplingConfig, TokenizerConfig]).read(argv)
     config = build(SamplingConfig, given)
 
-    from megalite.model.sampling import sample
+    from megalite.model.inference import sample
     from megalite.training.inference import load_for_inference
 
     model, tokenizer = load_for_inference(config.load, given)

@@ -19,11 +19,11 @@ def main(argv: Sequence[str]) -> None:
     config = parse_job([*argv, "--dry-run"], stored_flags=stored_flags)
 
     # Imported late, so that --help and flag errors come at once.
-    from megalite.data.files import terminating_like_ctrl_c
-    from megalite.training.data import build_indices
-    from megalite.training.metrics import say
-    from megalite.training.origin import begin
-    from megalite.training.search import find_origin
+    from megalite.checkpoint.origin import begin
+    from megalite.checkpoint.search import find_origin
+    from megalite.data.job_data import build_indices
+    from megalite.fs import terminating_like_ctrl_c
+    from megalite.streams import say
 
     job = begin(config, find_origin(config.checkpoint, warn=say), say, own_data=False)
     assert job.tokenizer is not None

@@ -35,7 +35,7 @@ def main(argv: Sequence[str]) -> None:
     if Path(path).is_dir() and not Path(f"{path}.idx").exists():
         if config.document is not None:
             raise UserError(f"--document needs a dataset's prefix, and {path} is a folder")
-        from megalite.training.inspection import checkpoint_in, describe_checkpoint, step_text
+        from megalite.checkpoint.inspection import checkpoint_in, describe_checkpoint, step_text
 
         checkpoint = checkpoint_in(Path(path))
         if config.step is None:

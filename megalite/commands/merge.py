@@ -12,8 +12,8 @@ def main(argv: Sequence[str]) -> None:
     refuse(list(config.problems()))
 
     # Imported late, so that --help and flag errors come at once.
-    from megalite.data.files import terminating_like_ctrl_c
     from megalite.data.merge import merge
+    from megalite.fs import terminating_like_ctrl_c
 
     with terminating_like_ctrl_c():
         merge(config, print)

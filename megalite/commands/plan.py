@@ -11,8 +11,8 @@ from megalite.config.flags import FlagParser, build, describe_missing, flag, ref
 from megalite.config.foreign import sort_flags, table
 from megalite.config.job import TOPICS, Config
 from megalite.errors import UserError
-from megalite.planning.choices import STAGE_FLAGS, Choices
-from megalite.planning.cluster import Cluster, ClusterConfig
+from megalite.planner.choices import STAGE_FLAGS, Choices
+from megalite.planner.cluster import Cluster, ClusterConfig
 
 _DESCRIPTION = """Rank the layouts that fit a cluster by their predicted step time. It needs the model's flags,
 --seq-length, a vocabulary, --global-batch-size and --world-size; whatever else is given stays as it is."""
@@ -46,10 +46,10 @@ def main(argv: Sequence[str]) -> None:
     output, cluster = build(OutputConfig, given), Cluster.of(config.run.gpu_type, build(ClusterConfig, given))
 
     # Imported late, so that --help and a wrong flag do not wait for torch.
-    from megalite.planning.predictor import Predictor
-    from megalite.planning.report import describe_plans, flag_words
-    from megalite.planning.search import search
-    from megalite.planning.timeline import draw_timeline
+    from megalite.planner.predictor import Predictor
+    from megalite.planner.report import describe_plans, flag_words
+    from megalite.planner.search import search
+    from megalite.planner.timeline import draw_timeline
 
     vocab_size = _vocab_size(config)
     plans = search(config, Choices(config, given, cluster.node), Predictor(cluster, vocab_size), output.top)
@@ -70,7 +70,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _vocab_size(config: Config) -> int:
-    from megalite.training.origin import begin
+    from megalite.checkpoint.origin import begin
 
     if config.model.padded_vocab_size:
         return config.model.padded_vocab_size

@@ -19,8 +19,8 @@ def main(argv: Sequence[str]) -> None:
         print(f"no effect here: {' '.join(ignored)}")
 
     # Imported late, so that --help and flag errors come at once.
-    from megalite.data.files import terminating_like_ctrl_c
     from megalite.data.preprocess.run import preprocess
+    from megalite.fs import terminating_like_ctrl_c
 
     with terminating_like_ctrl_c():
         preprocess(config, tokenizer_config, print)

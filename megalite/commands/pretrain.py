@@ -8,11 +8,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from megalite.cluster.env import LOCAL_RANK_FLAGS, adopt_launcher
+from megalite.cluster.signals import Requests
 from megalite.config.parsing import ExtraFlags, parse_job
 from megalite.errors import reported_errors
-from megalite.training.launchers import LOCAL_RANK_FLAGS, adopt_launcher
 from megalite.training.recipe import Recipe, gpt, next_token_loss
-from megalite.training.stopping import Requests
 
 if TYPE_CHECKING:
     from megalite.training.recipe import DatasetFunction, ModelFunction, ObjectiveFunction
@@ -38,18 +38,18 @@ def pretrain(
 
         # Imports are late, so that --help and a wrong flag do not wait for torch, and an early signal is caught.
         if config.run.dry_run:
-            from megalite.planning.report import describe_memory
-            from megalite.training.dry_run import dry_run
+            from megalite.planner.dry_run import dry_run
+            from megalite.planner.report import describe_memory
 
             dry_run(config, recipe, describe_memory)
         elif config.verify.verify_layout:
-            from megalite.verification import verify
+            from megalite.verify import verify
 
             verify(config, recipe)
         else:
             requests = Requests(config, first=int(os.environ.get("RANK", 0)) == 0)
             with requests.surviving_log_errors(), requests.catching_exit_signal():
-                from megalite.training.launch import launch
+                from megalite.cluster.launch import launch
                 from megalite.training.loop import train
 
                 with launch(config) as mpu:
@@ -59,7 +59,7 @@ def pretrain(
 def stored_flags(given: Mapping[str, Any]) -> Mapping[str, Any]:
     if not given.get("use_checkpoint_args"):
         return {}
-    from megalite.training.origin import flags_from_checkpoint
+    from megalite.checkpoint.origin import flags_from_checkpoint
 
     return flags_from_checkpoint(given)
 

@@ -108,3 +108,13 @@ class ModelConfig(DenseConfig):
             yield "--moe-router-enable-expert-bias needs --moe-router-score-function sigmoid"
         if any(self.moe_aux_loss_coeff) and len(self.moe_aux_loss_coeff) != len(self.moe_router_load_balancing_type):
             yield "give one --moe-aux-loss-coeff for each --moe-router-load-balancing-type"
+
+
+def flops_per_token(model: ModelConfig, vocab_size: int, seq_length: int) -> int:
+    """Forward and backward, with causal attention counted as half of full attention and recomputation not at all."""
+    hidden, queries = model.hidden_size, model.num_attention_heads * model.head_size
+    attention = hidden * (2 * queries + 2 * model.kv_heads * model.head_size) + seq_length * queries
+    mixtures = len(model.expert_layers)
+    active = model.moe_router_topk * model.expert_size + (model.moe_shared_expert_intermediate_size or 0)
+    mlps = (3 if model.swiglu else 2) * hidden * ((model.num_layers - mixtures) * model.ffn_size + mixtures * active)
+    return 6 * (model.num_layers * attention + mlps + hidden * vocab_size)

@@ -9,15 +9,17 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megalite.core.clock import Clock
-from megalite.core.strict import Launch, Monitor, Operation
-from megalite.errors import PeerError
+from megalite.core.comm_sanitizer import Launch, Monitor, Operation
+from megalite.core.timers import Clock
+from megalite.errors import DamageError, PeerError, UserError, explain
+
+Result = TypeVar("Result")
 
 # torch 2.13 renamed these two, and 2.11 lacks the new names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -200,3 +202,22 @@ def _guarded(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
             raise PeerError(f"rank {dist.get_rank()} lost contact with another rank: {error}") from error
         raise
+
+
+def together(world: Group, action: Callable[[], Result]) -> list[Result]:
+    """Every rank's result, through JSON; or else the same error on every rank. `action` makes no collective call."""
+    result, failure = None, None
+    try:
+        result = action()
+    except PeerError:
+        raise
+    except (UserError, OSError) as error:
+        if world.size == 1:
+            raise
+        failure = (explain(error), isinstance(error, DamageError))
+    outcomes = world.gather_json((result, failure))
+    if failures := [(rank, *failure) for rank, (_, failure) in enumerate(outcomes) if failure]:
+        rank, message, damage = failures[0]
+        who = f"rank {rank}" + (f" and {len(failures) - 1} more" if len(failures) > 1 else "")
+        raise DamageError(message) if damage else UserError(f"{message} ({who})")
+    return [result for result, _ in outcomes]

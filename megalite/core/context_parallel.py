@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megalite.core.comm import Group
 from megalite.core.kernels.attention import CausalAttention, DropoutKeys
-from megalite.core.kernels.visibility import Visibility
+from megalite.core.kernels.attention_mask import Visibility
 from megalite.core.mappings import all_gather
 from megalite.core.mpu import MPU
 from megalite.errors import UserError

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megalite.core.kernels.matmul import Matmuls
+from megalite.core.kernels.gemm import Matmuls
 from megalite.core.mappings import all_to_all
 from megalite.core.mpu import MPU
 from megalite.core.sharding import ParamSpec, ShardedModule

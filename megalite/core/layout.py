@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
+from megalite.config.job import Config
+
 # Outermost first, which is Megatron's rank order. "dp" stands for "instance" and "shard" together: optimizer state is
 # sharded within an instance and replicated across instances. "row" is the second axis of a 2D tensor grid.
 AXES = ("pp", "instance", "shard", "cp", "row", "tp")
@@ -63,3 +65,20 @@ class Layout:
         tensor += " with SP" * (self.stream == "tokens") + f", CP {self.cp}" * (self.cp > 1)
         experts = f", EP {self.ep}" * (self.ep > 1) + f", expert TP {self.etp}" * (self.etp > 1)
         return f"{tensor}, PP {self.pp}, DP {self.dp}{experts}"
+
+
+def layout_of(config: Config) -> Layout:
+    parallel = config.parallel
+    (rows, columns), (ep, etp) = parallel.grid, config.expert_grid
+    return Layout(
+        pp=parallel.pipeline_model_parallel_size,
+        dp=config.data_parallel_size,
+        cp=parallel.context_parallel_size,
+        row=rows,
+        tp=columns,
+        instance=parallel.instances,
+        ep=ep,
+        etp=etp,
+        stream=parallel.stream_cut,
+        tp_overlap=parallel.tp_comm_overlap and parallel.stream_cut == "tokens",
+    )

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megalite.core.clock import Clock
 from megalite.core.comm import Group
+from megalite.core.comm_sanitizer import Monitor, Operation, replay
 from megalite.core.layout import Layout, expand
-from megalite.core.rendezvous import Store
-from megalite.core.strict import Monitor, Operation, replay
+from megalite.core.timers import Clock
 from megalite.errors import PeerError
 
 _PUBLIC_AXES = ("dp", "cp", "row", "tp")
@@ -147,7 +146,7 @@ def connect(
     rank: int,
     device: torch.device,
     timeout: timedelta,
-    store: Store | None = None,
+    store: dist.Store | None = None,
     strict: bool = False,
 ) -> Iterator[MPU]:
     """Connect the ranks of `store`, over NCCL on GPUs and gloo on CPUs. A single rank needs no store."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from megalite.core.kernels.matmul import Matmuls
+from megalite.core.kernels.gemm import Matmuls
 
 Accumulate = Callable[[Tensor], object]  # adds a weight's gradient into a buffer
 

@@ -18,11 +18,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from megalite.data.files import Staging, map_file
 from megalite.data.open_files import FileArray, in_chunks
 from megalite.data.progress import Advance, BuildProgress, unreported
 from megalite.data.resources import disk_of, format_bytes, memory_problem
 from megalite.errors import PeerError, Report, UserError
+from megalite.fs import Staging, map_file
 
 FORMAT_VERSION = 1  # raise it whenever the same inputs would give other bytes
 ALIGNMENT = 64

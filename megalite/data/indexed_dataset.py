@@ -23,9 +23,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megalite.data.files import Staging
 from megalite.data.open_files import CHUNK, DataFile, FileArray, OpenFiles, in_chunks
 from megalite.errors import UserError
+from megalite.fs import Staging
 
 Prefix = str | os.PathLike[str]
 

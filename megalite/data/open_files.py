@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megalite.errors import UserError
-from megalite.retry import retrying, transient_cause
+from megalite.fs import retrying, transient_cause
 
 CHUNK = 1 << 20  # array elements read at a time, which bounds temporary memory
 CHECKSUM_BLOCK = 1 << 16  # bytes

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from megalite.config.data import DataConfig
 from megalite.config.flags import refuse
-from megalite.data.files import Staging
 from megalite.data.indexed_dataset import IndexedDataset, Prefix
 from megalite.data.tokenizer import NULL_NAME, Tokenizer
+from megalite.fs import Staging
 
 VERSION = 1
 SUFFIX = ".megalite.json"

@@ -7,10 +7,10 @@ from megalite.core.context_parallel import SharedAttention
 from megalite.core.kernels import pointwise
 from megalite.core.kernels.attention import CausalAttention
 from megalite.core.mappings import all_gather
-from megalite.core.random import DropoutSite
+from megalite.core.rng import DropoutSite
 from megalite.core.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
 from megalite.core.units import GradientSink
-from megalite.model.parts import Inputs, Parts
+from megalite.model.builder import Inputs, Parts
 
 
 def _split_heads(

@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from megalite.core.kernels import pointwise
 from megalite.core.units import Context, Tallied, Unit
 from megalite.model.attention import SelfAttention
+from megalite.model.builder import Parts
 from megalite.model.mlp import MLP
 from megalite.model.moe import MixtureOfExperts
-from megalite.model.parts import Parts
 
 
 class Block(Unit):

@@ -5,16 +5,16 @@ from torch import Tensor
 from megalite.core.context_parallel import split_sequence
 from megalite.core.kernels import pointwise
 from megalite.core.kernels.attention import DropoutKeys
-from megalite.core.kernels.visibility import Visibility
-from megalite.core.random import DropoutMask, name_key, token_keys
-from megalite.core.tensor_parallel.cuts import StreamCut
+from megalite.core.kernels.attention_mask import Visibility
+from megalite.core.rng import DropoutMask, name_key, token_keys
+from megalite.core.tensor_parallel.activations import StreamCut
+from megalite.core.tensor_parallel.cross_entropy import VocabParallelHead
 from megalite.core.tensor_parallel.embedding import PositionEmbedding, VocabParallelEmbedding
-from megalite.core.tensor_parallel.head import VocabParallelHead
 from megalite.core.units import Context, Microbatch, Model, Objective, Unit, accumulation_dtype
 from megalite.errors import UserError
 from megalite.model.block import Block
-from megalite.model.parts import Inputs, Parts
-from megalite.model.rotary import RotaryTable
+from megalite.model.builder import Inputs, Parts
+from megalite.model.rope import RotaryTable
 
 
 def _add_and_drop(words: Tensor, positions: Tensor | None, mask: DropoutMask | None, scale: float) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from megalite.core.kernels import pointwise
 from megalite.core.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
 from megalite.core.units import GradientSink
-from megalite.model.parts import Parts
+from megalite.model.builder import Parts
 
 
 class MLP(nn.Module):

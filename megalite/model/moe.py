@@ -4,10 +4,10 @@ from torch import Tensor, nn
 
 from megalite.core.expert_parallel import Dispatch, ExpertLinear
 from megalite.core.kernels import pointwise
-from megalite.core.tensor_parallel.cuts import StreamCut
+from megalite.core.tensor_parallel.activations import StreamCut
 from megalite.core.units import Context, GradientSink, Tallied
+from megalite.model.builder import Parts
 from megalite.model.mlp import MLP
-from megalite.model.parts import Parts
 from megalite.model.router import Gate, Router
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from megalite.core.expert_parallel import count_values
 from megalite.core.sharding import ParamSpec, ShardedModule
 from megalite.core.units import GradientSink, Tallied, accumulation_dtype, weight_gradient
-from megalite.model.parts import Parts
+from megalite.model.builder import Parts
 
 _TINY = 1e-20  # keeps a sum of sigmoids from being zero
 

@@ -6,19 +6,20 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
+from megalite.cluster.compiler_signals import compilers_shielded_from
+from megalite.cluster.device import peak_flops
+from megalite.cluster.signals import Request, Requests
 from megalite.config.job import Config
-from megalite.core.kernels.compiler_signals import compilers_shielded_from
+from megalite.config.model import flops_per_token
 from megalite.core.mpu import MPU
 from megalite.data.batches import BatchLoader
 from megalite.errors import under_launcher
-from megalite.retry import retrying
+from megalite.fs import retrying
 from megalite.training.metrics import Metrics
 from megalite.training.profiling import Collector, Profiler, Timers
 from megalite.training.recipe import Recipe
 from megalite.training.schedule_check import RemainingSchedule, check_final_rate
-from megalite.training.session import Session, start
-from megalite.training.stopping import Request, Requests
-from megalite.training.throughput import flops_per_token, peak_flops
+from megalite.training.startup import Session, start
 
 
 def train(config: Config, mpu: MPU, recipe: Recipe, requests: Requests | None = None) -> None:

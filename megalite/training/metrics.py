@@ -2,21 +2,14 @@
 
 import math
 import statistics
-import sys
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 
 import torch
 
+from megalite.streams import say
 from megalite.training.dashboards import Dashboards
-from megalite.training.step import Trainer
-from megalite.training.step_result import StepResult
-
-
-def say(line: str) -> None:
-    """Print with one write, so that ranks do not cut into each other's lines."""
-    sys.stdout.write(line + "\n")
-    sys.stdout.flush()
+from megalite.training.trainer import StepResult, Trainer
 
 
 class Metrics:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from megalite.core.comm import Group
-from megalite.core.optimizer.store import ParameterStore
 from megalite.core.pipeline.schedules import Pass
 from megalite.core.pipeline.stage import Probe
 from megalite.core.units import Unit, unit_names
+from megalite.core.zero.store import ParameterStore
 
 _Finding = tuple[list[int], str]  # its place in the order of causes, and what it is
 

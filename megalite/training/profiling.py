@@ -12,7 +12,7 @@ import torch
 from megalite.config.job import Config
 from megalite.core.mpu import MPU
 from megalite.errors import UserError, describe
-from megalite.training.metrics import say
+from megalite.streams import say
 
 _COMPUTE = ("forward", "backward", "weight gradients", "optimizer", "data", "other")
 

@@ -12,12 +12,12 @@ from megalite.config.job import Config
 from megalite.errors import UserError
 
 if TYPE_CHECKING:
-    from megalite.core.kernels import Kernels
+    from megalite.core.kernels.backends import Kernels
     from megalite.core.mpu import MPU
     from megalite.core.units import Model, Objective
     from megalite.data.batches import Dataset
     from megalite.data.tokenizer import Tokenizer
-    from megalite.model.parts import Parts
+    from megalite.model.builder import Parts
 
 
 class Setup:
@@ -36,13 +36,13 @@ class Setup:
 
     @functools.cached_property
     def kernels(self) -> Kernels:
-        from megalite.core.kernels import Kernels
+        from megalite.core.kernels.backends import Kernels
 
         return Kernels(self._config.compute, self.mpu.device)
 
     @property
     def parts(self) -> Parts:
-        from megalite.model.parts import Parts
+        from megalite.model.builder import Parts
 
         model, length = self._config.model, self._config.data.seq_length
         return Parts(config=model, vocab_size=self.vocab_size, seq_length=length, mpu=self.mpu, kernels=self.kernels)
@@ -50,16 +50,16 @@ class Setup:
 
 def gpt(setup: Setup) -> Model:
     """The GPT that the flags describe, up to its final norm."""
+    from megalite.checkpoint.modifications import mark_as_stock
     from megalite.model.gpt import GPT
-    from megalite.model.modifications import mark_as_stock
 
     return mark_as_stock(GPT(setup.parts, setup.flags.seed))
 
 
 def next_token_loss(setup: Setup, model: Model) -> Objective:
     """The output head and its cross-entropy, tied to the embedding of `gpt` unless the flags untie it."""
+    from megalite.checkpoint.modifications import mark_as_stock
     from megalite.model.gpt import Embedding, NextTokenLoss
-    from megalite.model.modifications import mark_as_stock
 
     if setup.flags.untie_embeddings_and_output_weights:
         return mark_as_stock(NextTokenLoss(setup.parts, tied_to=None))

@@ -4,10 +4,10 @@ import bisect
 import math
 from dataclasses import dataclass
 
-from megalite.checkpoint.manifest import Progress
 from megalite.config.job import Config
+from megalite.core.optimizer.lr_scheduler import Scheduler
+from megalite.core.train_state import Progress
 from megalite.errors import Report, UserError
-from megalite.training.schedule import Scheduler
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,9 @@ import torch
 
 import megalite
 from megalite.checkpoint.manifest import read_manifest
+from megalite.checkpoint.modifications import modifications
+from megalite.checkpoint.origin import begin
+from megalite.checkpoint.search import find_origin
 from megalite.commands import main
 from megalite.config.flags import flag_name, on_resume, syntax_of
 from megalite.config.job import TOPICS, as_json
@@ -17,12 +20,9 @@ from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
 from megalite.errors import UserError
 from megalite.model.gpt import FinalNorm
-from megalite.model.modifications import modifications
-from megalite.training.checkpointing import check_optimizer, check_remaining_schedule
-from megalite.training.origin import begin
 from megalite.training.recipe import Recipe, Setup
-from megalite.training.search import find_origin
-from tests.jobs import EXPERTS, PP2, TP2, logged
+from megalite.training.restore import check_optimizer, check_remaining_schedule
+from tests.support.jobs import EXPERTS, PP2, TP2, logged
 
 
 class Times(megalite.Unit):

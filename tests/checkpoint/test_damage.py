@@ -8,14 +8,14 @@ import pytest
 
 from megalite.checkpoint import faults
 from megalite.checkpoint.folder import TRACKER
+from megalite.checkpoint.origin import flags_from_checkpoint
+from megalite.checkpoint.search import find_origin
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.config.parsing import parse_job
 from megalite.errors import UserError
-from megalite.training.origin import flags_from_checkpoint
-from megalite.training.search import find_origin
-from megalite.training.session import start
-from tests.checkpoint.helpers import contents, copy_of, flip_a_bit, kept
-from tests.jobs import logged
+from megalite.training.startup import start
+from tests.support.checkpoints import contents, copy_of, flip_a_bit, kept
+from tests.support.jobs import logged
 
 FILES = ["manifest.json", "boxes.jsonl", "rank_00000.safetensors", "rank_00001.safetensors"]
 DAMAGE = {

@@ -13,18 +13,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megalite import retry
+from megalite import fs as retry
 from megalite.checkpoint import faults
 from megalite.checkpoint.claim import Claim
 from megalite.checkpoint.folder import TRACKER, find_checkpoint
 from megalite.checkpoint.load import open_checkpoint
+from megalite.checkpoint.search import find_origin
 from megalite.checkpoint.whole import save_whole_tensors
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.core.sharding import Box
 from megalite.errors import UserError
-from megalite.training.search import find_origin
-from tests.checkpoint.helpers import contents, copy_of, flip_a_bit, kept
-from tests.jobs import logged
+from tests.support.checkpoints import contents, copy_of, flip_a_bit, kept
+from tests.support.jobs import logged
 
 CALLS = ("stat", "listdir", "open", "mkdir", "fsync", "rename", "replace", "unlink")
 

@@ -12,12 +12,12 @@ import torch
 
 from megalite.checkpoint import index, native
 from megalite.checkpoint.claim import Claim
-from megalite.checkpoint.faults import DamageError
-from megalite.checkpoint.manifest import FORMAT_VERSION, Progress, RunRecord, read_manifest, sealed
+from megalite.checkpoint.manifest import FORMAT_VERSION, RunRecord, read_manifest, sealed
 from megalite.checkpoint.shard import Part, write_shard
 from megalite.core.sharding import Box, boxes_of_range
-from megalite.errors import UserError
-from tests.checkpoint.helpers import contents
+from megalite.core.train_state import Progress
+from megalite.errors import DamageError, UserError
+from tests.support.checkpoints import contents
 
 VERSION_1 = Path(__file__).parent / "version_1" / "iter_0000002"
 ODD = [None, True, -1, 0, 1, 3, 2**40, 2**70, 0.5, "", "../x.safetensors", "rank_00001.safetensors", [], {}, [[]], [0]]

@@ -15,8 +15,8 @@ from megalite.config.flags import build
 from megalite.config.foreign import table
 from megalite.config.model import ModelConfig
 from megalite.errors import UserError
-from tests.checkpoint.megatron_writer import Writer
 from tests.checkpoint.test_megatron_runs import RUNS
+from tests.support.megatron_writer import Writer
 
 DEFAULTS = tomllib.loads(Path(__file__).with_name("megatron_defaults.toml").read_text())
 ROPE = {"position_embedding_type": "rope"}

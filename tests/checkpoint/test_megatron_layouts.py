@@ -12,11 +12,11 @@ import torch
 from megalite.checkpoint.load import open_checkpoint
 from megalite.checkpoint.megatron import saved
 from megalite.checkpoint.megatron.pickles import Placeholder, Unpickler
-from megalite.core.optimizer.loss_scale import LossScale
 from megalite.core.sharding import Box
+from megalite.core.train_state import LossScale
 from megalite.errors import UserError
-from tests.checkpoint.megatron_writer import WORDS, Writer
-from tests.jobs import PP2, SHARDED, TP2, assemble, snapshot
+from tests.support.jobs import PP2, SHARDED, TP2, assemble, snapshot
+from tests.support.megatron_writer import WORDS, Writer
 
 STATES = ("weight", "exp_avg", "exp_avg_sq")
 INTERLEAVED = {"pp": 2, "stages": ((0,), (1,), (2,), (3,))}

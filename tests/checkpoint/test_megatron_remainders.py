@@ -10,9 +10,9 @@ from megalite.checkpoint.load import open_checkpoint
 from megalite.checkpoint.megatron import dist_format, remainders
 from megalite.checkpoint.megatron.args import stored_args
 from megalite.errors import UserError
-from tests.checkpoint.megatron_writer import WORDS, Writer, split_master
 from tests.checkpoint.test_megatron_layouts import MODELS, assert_only_weights_load, assert_reads_back, whole
 from tests.checkpoint.test_megatron_runs import read_all, writable_copy
+from tests.support.megatron_writer import WORDS, Writer, split_master
 
 AWARE = {"distributed": True, "dtype": torch.bfloat16, "remainders": True}
 

@@ -12,7 +12,7 @@ from megalite.checkpoint.folder import TRACKER, find_checkpoint
 from megalite.checkpoint.load import open_checkpoint
 from megalite.core.sharding import Box
 from megalite.errors import UserError
-from tests.jobs import PP2, SHARDED, SP, TP2, Job, logged
+from tests.support.jobs import PP2, SHARDED, SP, TP2, Job, logged
 
 # The largest difference in loss.
 RUNS = {

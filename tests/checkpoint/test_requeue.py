@@ -6,8 +6,8 @@ import pytest
 
 from megalite.checkpoint.folder import TRACKER
 from megalite.errors import UserError
-from tests.checkpoint.helpers import contents, copy_of, flip_a_bit, kept
-from tests.jobs import logged
+from tests.support.checkpoints import contents, copy_of, flip_a_bit, kept
+from tests.support.jobs import logged
 
 
 @pytest.fixture

@@ -9,7 +9,22 @@ from megalite.checkpoint.manifest import read_manifest
 from megalite.checkpoint.native import NativeCheckpoint
 from megalite.core.sharding import Box
 from megalite.errors import UserError
-from tests.jobs import EP2, EXPERTS, GRID, OVERLAP, PP2, PP3, SHARDED, SP, TP2, TP3, Job, assemble, logged, snapshot
+from tests.support.jobs import (
+    EP2,
+    EXPERTS,
+    GRID,
+    OVERLAP,
+    PP2,
+    PP3,
+    SHARDED,
+    SP,
+    TP2,
+    TP3,
+    Job,
+    assemble,
+    logged,
+    snapshot,
+)
 
 SAMPLES = Path(__file__).parent
 SAMPLE_FLAGS = """--num-layers 2 --hidden-size 4 --num-attention-heads 2 --seq-length 4 --max-position-embeddings 4

@@ -15,14 +15,15 @@ import pytest
 from megalite.checkpoint import faults, retention, save
 from megalite.checkpoint.claim import Claim
 from megalite.checkpoint.folder import TRACKER
-from megalite.checkpoint.manifest import Progress, read_manifest
+from megalite.checkpoint.manifest import read_manifest
 from megalite.checkpoint.retention import Retention
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.core.comm import Group
+from megalite.core.train_state import Progress
 from megalite.errors import UserError
-from megalite.training.step import Trainer
-from tests.checkpoint.helpers import contents, copy_of, flip_a_bit, kept
-from tests.jobs import logged
+from megalite.training.trainer import Trainer
+from tests.support.checkpoints import contents, copy_of, flip_a_bit, kept
+from tests.support.jobs import logged
 
 
 def step(session, count=1):

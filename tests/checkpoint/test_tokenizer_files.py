@@ -9,8 +9,8 @@ import tokenizers
 
 from megalite.commands import main
 from megalite.errors import UserError
-from tests.checkpoint.helpers import flip_a_bit, kept
-from tests.jobs import logged
+from tests.support.checkpoints import flip_a_bit, kept
+from tests.support.jobs import logged
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.jobs import SHARDED
+from tests.support.jobs import SHARDED
 
 
 @pytest.fixture(scope="session")

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from examples.demo import free_port
+from megalite.cluster.device import choose_device
+from megalite.cluster.doctor import describe
+from megalite.cluster.env import adopt_launcher, torchrun_variables
+from megalite.cluster.launch import launch
 from megalite.errors import UserError
-from megalite.training.device import choose_device
-from megalite.training.doctor import describe
-from megalite.training.launch import launch
-from megalite.training.launchers import adopt_launcher, torchrun_variables
-from tests.cluster.helpers import (
+from tests.support.cluster import (
     DEADLINE,
     RANK,
     alive,
@@ -27,7 +27,7 @@ from tests.cluster.helpers import (
     started,
     wait_for,
 )
-from tests.jobs import logged
+from tests.support.jobs import logged
 
 BATCH = "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=20 SLURM_JOB_NODELIST=a[1-2],gpu[07-08,12]"
 SRUN = f"""{BATCH} SLURM_PROCID=17 SLURM_STEP_NUM_TASKS=20 SLURM_LOCALID=1 SLURM_NODEID=2 SLURM_STEP_ID=0
@@ -110,7 +110,7 @@ def test_variables_that_do_not_do_are_named(environment, message):
 def test_a_rank_takes_the_gpu_of_its_place_or_the_only_one_that_it_is_shown(monkeypatch):
     monkeypatch.setattr(os, "environ", translate(SRUN) | {"CUDA_VISIBLE_DEVICES": "5"})
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr("megalite.training.device.open_gpu", lambda index: torch.device("cuda", index))
+    monkeypatch.setattr("megalite.cluster.device.open_gpu", lambda index: torch.device("cuda", index))
     for gpus, index in ((4, 1), (1, 0)):
         monkeypatch.setattr(torch.cuda, "device_count", lambda gpus=gpus: gpus)
         assert choose_device().index == index
@@ -135,7 +135,7 @@ def test_a_rank_has_its_own_gpu_whatever_is_exported(monkeypatch, environment, f
     monkeypatch.setattr(os, "environ", variables(environment))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr("megalite.training.device.open_gpu", lambda index: torch.device("cuda", index))
+    monkeypatch.setattr("megalite.cluster.device.open_gpu", lambda index: torch.device("cuda", index))
     assert (adopt_launcher(flags.split()), choose_device().index) == (followed, gpu)
 
 

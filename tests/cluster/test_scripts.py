@@ -15,7 +15,7 @@ import pytest
 
 from examples.demo import free_port
 from megalite.commands import main
-from tests.cluster.helpers import (
+from tests.support.cluster import (
     DEADLINE,
     ENVIRONMENT,
     RANK,
@@ -26,8 +26,8 @@ from tests.cluster.helpers import (
     started,
     wait_for,
 )
-from tests.jobs import logged
-from tests.test_commands import REPOSITORY
+from tests.support.commands import REPOSITORY
+from tests.support.jobs import logged
 
 EXAMPLES = REPOSITORY / "examples"
 NODES = ("127.0.0.1", "127.0.0.2")  # as names, since the first one becomes the master address
@@ -123,7 +123,7 @@ def test_plain_srun(slurm, job, uninterrupted, tmp_path):
 
 
 SHOW_SIZE = """import os, sys
-from megalite.training.launchers import adopt_launcher
+from megalite.cluster.env import adopt_launcher
 adopt_launcher()
 print(os.environ.get("WORLD_SIZE", 1), file=open(sys.argv[1], "a"))
 """

@@ -5,10 +5,9 @@ import os
 import pytest
 
 from megalite.errors import UserError
-from megalite.training.spikes import WINDOW
-from megalite.training.step import Trainer
-from tests.cluster.helpers import assert_same_checkpoint
-from tests.jobs import logged
+from megalite.training.trainer import WINDOW, Trainer
+from tests.support.cluster import assert_same_checkpoint
+from tests.support.jobs import logged
 
 SPIKE = WINDOW + 2
 SMALL = "--num-layers 1 --global-batch-size 4 --eval-iters 0"

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from megalite.checkpoint.saver import Saver
+from megalite.cluster.watchdog import describe_waits
 from megalite.errors import UserError
-from megalite.training.saving import Saver
-from megalite.training.watchdog import describe_waits
-from tests.cluster.helpers import assert_same_checkpoint, by_hand, run_forked, saves
-from tests.jobs import PP3, logged
+from tests.support.cluster import assert_same_checkpoint, by_hand, run_forked, saves
+from tests.support.jobs import PP3, logged
 
 
 def in_step_3(ranks, action, trainer):

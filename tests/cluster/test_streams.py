@@ -9,12 +9,12 @@ from functools import partial
 import pytest
 import torch
 
-from megalite.core.kernels.compiler_signals import compilers_shielded_from
+from megalite.cluster.compiler_signals import compilers_shielded_from
+from megalite.cluster.signals import Requests
 from megalite.errors import UserError, reported_errors
-from megalite.training.stopping import Requests
-from tests.cluster.helpers import DEADLINE, ENVIRONMENT, saves
 from tests.cluster.test_stopping import in_step_3, pretrain, status
-from tests.jobs import logged
+from tests.support.cluster import DEADLINE, ENVIRONMENT, saves
+from tests.support.jobs import logged
 
 needs_dev_full = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it stands in for a full disk")
 

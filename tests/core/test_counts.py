@@ -5,8 +5,7 @@ from collections import Counter
 import pytest
 
 from megalite.core import comm
-from tests.jobs import CP2, EP2, OVERLAP, PP2, SP, TP2, Job
-from tests.test_context_parallel import saved_bytes
+from tests.support.jobs import CP2, EP2, OVERLAP, PP2, SP, TP2, Job, saved_bytes
 
 L, H, S, B, M = 4, 128, 64, 4, 3  # layers, hidden size, sequence, micro-batch, microbatches
 MODEL = f"""--num-layers {L} --hidden-size {H} --num-attention-heads 4 --seq-length {S} --max-position-embeddings {S}
@@ -62,7 +61,7 @@ def test_tokens_travel_to_their_experts_and_back_once_in_each_pass():
 
 def use_bf16_as_it_is(mpu, job):
     """As a GPU does. A CPU without the instructions would widen what attention saves."""
-    from megalite.core.kernels import matmul
+    from megalite.core.kernels import gemm as matmul
 
     matmul.operand_dtype = lambda dtype, device: dtype
     return saved_bytes(mpu, job)

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megalite.core import comm
 from megalite.core.pipeline.stage import Stage
 from megalite.training import loop
-from megalite.training.step import Trainer
-from tests.jobs import OVERLAP, PP2, SHARDED, SP, TP2, assert_same_run, distance
+from megalite.training.trainer import Trainer
+from tests.support.jobs import OVERLAP, PP2, SHARDED, SP, TP2, assert_same_run, distance
 
 
 def warm_step(mpu, job):

@@ -3,7 +3,7 @@ import torch
 
 from megalite.core import mappings
 from megalite.core.layout import Layout
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 UNSPLIT = {
     "all_reduce": lambda xs: [sum(xs)] * 3,

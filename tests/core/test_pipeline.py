@@ -6,9 +6,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megalite.config.pipeline import Pipeline, PipelineConfig
-from megalite.core.pipeline.lowering import Receive, Send, lower
+from megalite.core.pipeline.program import (
+    Receive,
+    Send,
+    bubble,
+    equal_durations,
+    lower,
+    peak_held,
+    predecessor,
+    simulate,
+    stage_ranks,
+)
 from megalite.core.pipeline.schedules import Compute, Pass, forward_schedule, split_units, training_schedule
-from megalite.core.pipeline.simulator import bubble, equal_durations, peak_held, predecessor, simulate, stage_ranks
 
 
 def completes(programs, stages):

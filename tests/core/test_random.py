@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from megalite.core.random import DropoutSite, hash64, initialize, mix32, token_keys
+from megalite.core.rng import DropoutSite, hash64, initialize, mix32, token_keys
 from megalite.core.sharding import Box, ParamSpec, Piece
-from tests import reference_gpt
+from tests.support import reference_gpt
 
 CPU = torch.device("cpu")
 

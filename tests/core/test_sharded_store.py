@@ -3,7 +3,7 @@
 import pytest
 
 from megalite.config.execution import ParallelConfig
-from megalite.core.optimizer.placement import Candidate, place
+from megalite.core.zero.policy import Candidate, place
 
 BUCKETS = [Candidate(100, True, False)] * 10 + [Candidate(3, False, False)]
 

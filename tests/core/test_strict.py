@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from megalite.core.comm_sanitizer import HazardError
 from megalite.core.layout import Layout
-from megalite.core.optimizer.offload import HostLink
-from megalite.core.strict import HazardError
-from tests.ranks import run_ranks
+from megalite.core.zero.offload import HostLink
+from tests.support.ranks import run_ranks
 
 
 def read_too_early(mpu):

@@ -1,7 +1,7 @@
 import pytest
 import sentencepiece
 
-from tests.data.helpers import TEXTS
+from tests.support.data import TEXTS
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import pytest
 from megalite.data import cache
 from megalite.data.cache import Entry, IndexCache
 from megalite.data.indexed_dataset import write_dataset
-from tests.data.helpers import VOCAB, forbid_building, listed, random_corpus, snapshot, splits_of
+from tests.support.data import VOCAB, forbid_building, listed, random_corpus, snapshot, splits_of
 
 
 def train_samples(folder, wanted=90, weight="2", **options):

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from megalite import retry
+from megalite import fs as retry
 from megalite.data import open_files, splits
 from megalite.errors import UserError
 from megalite.training.loop import train
-from megalite.training.step import Trainer
-from tests.data.helpers import failure, listed, run, splits_of
-from tests.jobs import Job, logged
-from tests.training.reading import TINY, counting_corpus
+from megalite.training.trainer import Trainer
+from tests.support.data import failure, listed, run, splits_of
+from tests.support.jobs import Job, logged
+from tests.support.reading import TINY, counting_corpus
 
 JOB = f"{TINY} --train-data-path a --train-iters 8"
 

@@ -8,8 +8,8 @@ import pytest
 from megalite.data import indexed_dataset, open_files
 from megalite.data.indexed_dataset import IndexedDataset, write_dataset
 from megalite.errors import UserError
-from tests.data import oracle
-from tests.data.helpers import failure, file_bytes, run, snapshot, stored
+from tests.support import megatron_oracle as oracle
+from tests.support.data import failure, file_bytes, run, snapshot, stored
 
 DOCUMENTS = [[5, 6, 7], [], [65498], [0, 1, 2, 3, 4]]
 

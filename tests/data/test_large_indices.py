@@ -17,13 +17,13 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from megalite.data import cache, index_size, resources, shuffle
 from megalite.data.indexed_dataset import write_dataset
+from megalite.data.job_data import open_data
 from megalite.data.tokenizer import build_tokenizer
 from megalite.errors import PeerError
-from megalite.training.data import open_data
 from megalite.training.recipe import Setup
-from tests.data.helpers import VOCAB, failure, forbid_building, listed, snapshot, splits_of
-from tests.jobs import Job
-from tests.training.reading import TINY, command
+from tests.support.data import VOCAB, failure, forbid_building, listed, snapshot, splits_of
+from tests.support.jobs import Job
+from tests.support.reading import TINY, command
 
 GIB = 1 << 30
 LONG = f"pretrain {TINY} --train-data-path a --train-samples 120000000".split()  # an index of 1.5 GiB
@@ -99,7 +99,7 @@ def open_slowly(mpu, job, stuck):
     mpu.world.barrier()
     _set_pg_timeout(timedelta(seconds=TIMEOUT))  # only now, since the ranks may be slow to start
     with mock.patch("megalite.data.sample_order.shuffle", slow_shuffle):
-        open_data(setup, job.config, job.recipe, 1500, None, said.append).close()
+        open_data(job.config, mpu, setup.tokenizer, 1500, None, None, said.append).close()
     return "\n".join(said)
 
 

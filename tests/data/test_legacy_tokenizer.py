@@ -7,9 +7,9 @@ import pytest
 from sentencepiece import SentencePieceProcessor
 
 from megalite.errors import UserError
-from tests.data.helpers import TEXTS, run, stored
 from tests.data.test_tokenizer import byte_level_bpe, byte_ranks, load
-from tests.jobs import logged
+from tests.support.data import TEXTS, run, stored
+from tests.support.jobs import logged
 
 
 @pytest.fixture(scope="module")

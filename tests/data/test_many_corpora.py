@@ -13,11 +13,11 @@ import pytest
 from megalite.core.layout import Layout
 from megalite.data import cache
 from megalite.data.indexed_dataset import write_dataset
-from megalite.training.step import Trainer
-from tests.data.helpers import run, stored
-from tests.jobs import logged
-from tests.ranks import run_ranks
-from tests.training.reading import TINY
+from megalite.training.trainer import Trainer
+from tests.support.data import run, stored
+from tests.support.jobs import logged
+from tests.support.ranks import run_ranks
+from tests.support.reading import TINY
 
 CORPORA, FILE_LIMIT, MAPPINGS = 70, 64, 20
 

@@ -8,12 +8,12 @@ from unittest import mock
 import pytest
 
 from megalite.data import builder
+from megalite.data import job_data as data
 from megalite.data.tokenizer import build_tokenizer
 from megalite.errors import UserError
-from megalite.training import data
 from megalite.training.recipe import Setup
-from tests.jobs import Job
-from tests.training.reading import TINY, counting_corpus, read
+from tests.support.jobs import Job
+from tests.support.reading import TINY, counting_corpus, read
 
 
 def open_on_node(mpu, job, root):
@@ -25,7 +25,7 @@ def open_on_node(mpu, job, root):
         mock.patch.object(builder, "build_order", wraps=builder.build_order) as build,
     ):
         setup = Setup(config, mpu, build_tokenizer(config.tokenizer), 1500)
-        opened = data.open_data(setup, config, job.recipe, 1500, None, lambda line: None)
+        opened = data.open_data(config, mpu, setup.tokenizer, 1500, None, None, lambda line: None)
     samples = [tuple(row) for batch in opened.train.load(0) for row in batch.tensors["tokens"].tolist()]
     maps = Path("/proc/self/maps").read_text().splitlines()
     opened.close()

@@ -2,23 +2,14 @@
 
 import numpy as np
 import pytest
-import torch.distributed as dist
 from megatron.core.datasets.helpers import build_blending_indices
 
 from megalite.config.data import DataConfig
 from megalite.data import blending, sample_order
 from megalite.data.blending import interleave
 from megalite.data.sample_order import build_order, plan_epochs
-from tests.data import oracle
-from tests.data.helpers import VOCAB, listed, random_corpus, splits_of
-
-
-@pytest.fixture
-def process_group(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
+from tests.support import megatron_oracle as oracle
+from tests.support.data import VOCAB, listed, random_corpus, splits_of
 
 
 def both(sizes, seed=1234, seq_length=7, **flags):

@@ -14,7 +14,7 @@ import pytest
 
 from megalite.data.preprocess.workers import TASKS_PER_WORKER, ordered_map
 from megalite.errors import UserError
-from tests.data.helpers import NULL, ROOT, snapshot, stored
+from tests.support.data import NULL, ROOT, snapshot, stored
 
 LINES = b'{"text": "1 2 3"}\n' * 60_000  # several batches
 PREPROCESS = [sys.executable, ROOT / "tools/preprocess_data.py", *map(str, NULL), "--workers", "2"]

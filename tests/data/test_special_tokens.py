@@ -10,11 +10,11 @@ from megalite.data.batches import Collator
 from megalite.data.indexed_dataset import IndexedDataset, write_dataset
 from megalite.data.provenance import read_provenance
 from megalite.errors import UserError
-from tests.data import oracle
-from tests.data.helpers import TEXTS, failure, run, stored
 from tests.data.test_tokenizer import assert_same_ids, huggingface_folder, load
-from tests.jobs import Job
-from tests.training.reading import TINY
+from tests.support import megatron_oracle as oracle
+from tests.support.data import TEXTS, failure, run, stored
+from tests.support.jobs import Job
+from tests.support.reading import TINY
 
 MODEL = [*TINY.split(), "--train-iters", "1", "--train-data-path", "out_text_document"]
 TEXT = "the quick <extra> fox"

@@ -10,7 +10,7 @@ from megalite.config.data import DataConfig
 from megalite.data import splits, token_check
 from megalite.data.indexed_dataset import write_dataset
 from megalite.errors import UserError
-from tests.data.helpers import VOCAB, listed, random_corpus, splits_of
+from tests.support.data import VOCAB, listed, random_corpus, splits_of
 
 
 def test_a_sample_depends_only_on_its_index(tmp_path):

@@ -9,8 +9,8 @@ import tokenizers
 from megalite.config.tokenizer import SENTENCEPIECE_TYPES, TokenizerConfig
 from megalite.data.tokenizer import build_tokenizer
 from megalite.errors import UserError
-from tests.data import oracle
-from tests.data.helpers import NULL, TEXTS, failure, run, stored
+from tests.support import megatron_oracle as oracle
+from tests.support.data import NULL, TEXTS, failure, run, stored
 
 WITH_SPECIALS = [*TEXTS, "a<|endoftext|>b </s> <s><pad> <extra> c"]
 

@@ -5,7 +5,7 @@ import time
 
 from megalite import pretrain
 from tests import null_gpu
-from tests.cluster.rank import before_step
+from tests.support.rank import before_step
 
 
 def disturb(trainer):

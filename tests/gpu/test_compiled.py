@@ -11,16 +11,16 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from megalite.cluster.device import open_gpu
 from megalite.config.parsing import parse_job
+from megalite.core.layout import layout_of
 from megalite.core.mpu import connect
 from megalite.model.router import Router
-from megalite.planning.cluster import Cluster
-from megalite.planning.predictor import Predictor
-from megalite.training.device import open_gpu
-from megalite.training.launch import layout_of
+from megalite.planner.cluster import Cluster
+from megalite.planner.predictor import Predictor
 from megalite.training.recipe import Recipe
-from megalite.training.session import start
-from megalite.verification.shrink import generated_data
+from megalite.training.startup import start
+from megalite.verify.shrink import generated_data
 from tests.null_gpu import REPOSITORY, Machine, calls, tracing
 
 VOCABULARIES = {"gpt3_345m": 50257, "gpt3_1.3b": 50257, "gpt3_175b": 50257, "llama3_8b": 128256, "mixtral_8x7b": 32000}

@@ -5,7 +5,8 @@ import functools
 import pytest
 import torch
 
-from tests.jobs import (
+from tests.null_gpu import Machine, calls
+from tests.support.jobs import (
     CP2,
     EP2,
     EXPERTS,
@@ -20,8 +21,7 @@ from tests.jobs import (
     set_weights,
     snapshot,
 )
-from tests.null_gpu import Machine, calls
-from tests.reference_gpt import untidy_values
+from tests.support.reference_gpt import untidy_values
 
 MACHINES = {
     "A100": Machine(sm=80),

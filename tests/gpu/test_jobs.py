@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file
 
 from examples.demo import TOKENIZER, prepare_data
-from megalite.training.watchdog import watched
-from tests.jobs import OVERLAP, PP3, distance, logged
+from megalite.cluster.watchdog import watched
 from tests.null_gpu import REPOSITORY, Machine
-from tests.test_commands import torchrun
+from tests.support.commands import torchrun
+from tests.support.jobs import OVERLAP, PP3, distance, logged
 
 PRETRAIN = REPOSITORY / "pretrain_gpt.py"
 MEGALITE = (sys.executable, "-m", "megalite")

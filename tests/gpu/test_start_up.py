@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from examples.demo import free_port
+from megalite.cluster import device
 from megalite.commands import main
-from megalite.training import device
 from tests.null_gpu import Machine
 
 OLD_DRIVER = Machine(driver_error=35)  # cudaErrorInsufficientDriver

@@ -7,11 +7,10 @@ import torch
 
 from megalite.checkpoint.save import Snapshot, owned_parts
 from megalite.core.comm import Pending
-from megalite.core.optimizer.offload import Transfer
-from megalite.core.pinned import pinned_zeros
+from megalite.core.zero.offload import Transfer, pinned_zeros
 from megalite.errors import UserError
-from tests.jobs import CP2, EP2, EXPERTS, GRID, OVERLAP, PP2, SP, TP2
 from tests.null_gpu import Machine, sanitizing, tracing
+from tests.support.jobs import CP2, EP2, EXPERTS, GRID, OVERLAP, PP2, SP, TP2
 
 BARE, PACKAGES = Machine(), Machine(sm=80, flash_attn=True, apex=True)
 OFFLOAD = "--zero-stage 3 --optimizer-cpu-offload --param-offload-fraction 0.5"

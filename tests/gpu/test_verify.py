@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from benchmarks.turns import gpus_are_exclusive
 from megalite.errors import UserError
 from megalite.training.recipe import Recipe
-from megalite.training.session import start
-from megalite.verification import compare
-from megalite.verification.shrink import prepare
-from megalite.verification.sides import compute_gradients, start_one_process
+from megalite.training.startup import start
+from megalite.verify import compare
+from megalite.verify.shrink import prepare
+from megalite.verify.sides import compute_gradients, start_one_process
 from tests.null_gpu import REPOSITORY, Machine, calls
 
 BARE, PACKAGES = Machine(), Machine(flash_attn=True, apex=True)

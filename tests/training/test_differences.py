@@ -4,11 +4,11 @@ import re
 
 import pytest
 
+from megalite.checkpoint.origin import Beginning
 from megalite.config.parsing import parse_job
+from megalite.core.optimizer.lr_scheduler import Scheduler
 from megalite.data.tokenizer import build_tokenizer
-from megalite.training.differences import differences
-from megalite.training.origin import Beginning
-from megalite.training.schedule import Scheduler
+from megalite.training.megatron_differences import differences
 
 BASE = """--num-layers 2 --hidden-size 16 --num-attention-heads 2 --seq-length 16 --max-position-embeddings 16 --lr 0.01
     --micro-batch-size 2 --mock-data --tokenizer-type NullTokenizer --vocab-size 127"""

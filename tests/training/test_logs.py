@@ -7,11 +7,11 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megalite.config.model import ModelConfig
+from megalite.cluster.device import peak_flops
+from megalite.config.model import ModelConfig, flops_per_token
 from megalite.data.indexed_dataset import write_dataset
 from megalite.training.loop import train
-from megalite.training.throughput import flops_per_token, peak_flops
-from tests.jobs import PP2, SHARDED, TP2, distance, logged
+from tests.support.jobs import PP2, SHARDED, TP2, distance, logged
 
 MEGATRONS_LINE = (
     r" \[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{6}\] iteration        2/       3 \| consumed samples:           24 \|"

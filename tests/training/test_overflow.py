@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from megalite.config.optimizer import OptimizerConfig
-from megalite.core.optimizer.loss_scale import LossScale
+from megalite.core.train_state import LossScale
 from megalite.errors import UserError
 from megalite.model.block import Block
-from tests.jobs import PP2, SHARDED, TP2, logged
+from tests.support.jobs import PP2, SHARDED, TP2, logged
 
 
 def test_the_scale_follows_megatrons_rule():

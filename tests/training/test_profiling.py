@@ -5,7 +5,7 @@ import time
 
 from megalite.core import comm
 from megalite.core.pipeline.stage import Stage
-from tests.jobs import PP2, SHARDED, logged
+from tests.support.jobs import PP2, SHARDED, logged
 
 
 def use_a_made_up_clock(mpu):

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from megalite.checkpoint.manifest import Progress
+from megalite.core.optimizer.lr_scheduler import Scheduler
+from megalite.core.train_state import Progress
 from megalite.errors import UserError
-from megalite.training.schedule import Scheduler
 from megalite.training.schedule_check import RemainingSchedule, check_schedule
-from tests.jobs import logged
+from tests.support.jobs import logged
 
 WSD = "--lr-decay-style WSD --lr-wsd-decay-style linear --lr-wsd-decay-iters 4 --override-opt_param-scheduler"
 AT_STEP_20 = Progress(iteration=20, consumed_train_samples=240, scheduled_samples=240)

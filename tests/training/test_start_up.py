@@ -5,11 +5,11 @@ import shlex
 import pytest
 import torch
 
+from megalite.cluster.launch import initialize
 from megalite.commands import main
 from megalite.training.inference import load_for_inference
-from megalite.training.launch import initialize
-from tests.jobs import logged
-from tests.reference_gpt import ReferenceGPT
+from tests.support.jobs import logged
+from tests.support.reference_gpt import ReferenceGPT
 
 GPT3 = """--num-layers 96 --hidden-size 12288 --num-attention-heads 96 --seq-length 2048 --max-position-embeddings 2048
     --tensor-model-parallel-size 8 --pipeline-model-parallel-size 16 --micro-batch-size 1 --global-batch-size 1536

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from megalite.checkpoint.manifest import Progress
 from megalite.checkpoint.megatron.lazy import Lazy
-from megalite.core.optimizer.loss_scale import LossScale
+from megalite.core.train_state import LossScale, Progress
 
 # The scheduler's "steps" are samples. Where two names lead to one, the first is the older.
 _SCHEDULE = {

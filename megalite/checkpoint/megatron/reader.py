@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megalite.checkpoint.manifest import Progress, RunRecord
+from megalite.checkpoint.manifest import RunRecord
 from megalite.checkpoint.megatron import experts, flat, names, releases, remainders, review
 from megalite.checkpoint.megatron.args import translate_flags
 from megalite.checkpoint.megatron.dist_format import DistFormat
@@ -16,8 +16,9 @@ from megalite.checkpoint.megatron.pickles import MALFORMED, reading
 from megalite.checkpoint.megatron.progress import add_optimizer, stored_position, stored_schedule
 from megalite.checkpoint.megatron.torch_format import TorchFormat
 from megalite.core.sharding import Box
+from megalite.core.train_state import Progress
 from megalite.errors import UserError
-from megalite.retry import retrying, transient_cause
+from megalite.fs import retrying, transient_cause
 
 # For each optimizer, megalite's names for its moments, and Megatron's.
 _MOMENTS = {"adam": {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}, "sgd": {"momentum": "momentum_buffer"}}

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
-from megalite.core.kernels import Kernels
+from megalite.core.kernels.attention_mask import Visibility
+from megalite.core.kernels.backends import Kernels
 from megalite.core.kernels.chunked_attention import ChunkedAttention
-from megalite.core.kernels.matmul import operand
-from megalite.core.kernels.visibility import Visibility
-from megalite.core.random import DropoutSite, name_key
+from megalite.core.kernels.gemm import operand
+from megalite.core.rng import DropoutSite, name_key
 
 _WIDEST_FLASH_HEAD = 256
 _SDPA_NAMES = {

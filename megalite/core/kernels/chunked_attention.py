@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megalite.core.kernels import Kernels, pointwise
-from megalite.core.kernels.matmul import operand
-from megalite.core.kernels.visibility import Visibility
-from megalite.core.random import DropoutMask
+from megalite.core.kernels import pointwise
+from megalite.core.kernels.attention_mask import Visibility
+from megalite.core.kernels.backends import Kernels
+from megalite.core.kernels.gemm import operand
+from megalite.core.rng import DropoutMask
 from megalite.core.units import accumulation_dtype
 
 _LEAST_QUERIES, _MOST_QUERIES = 128, 256

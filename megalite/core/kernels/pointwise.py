@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megalite.core.random import DropoutMask
+from megalite.core.rng import DropoutMask
 
 _A = 2 * math.sqrt(2 / math.pi)
 _B = 0.044715 * _A

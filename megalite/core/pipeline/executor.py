@@ -7,12 +7,11 @@ from torch import Tensor
 
 from megalite.core.comm import Pending
 from megalite.core.mpu import MPU
-from megalite.core.optimizer.gathering import Gatherer
-from megalite.core.pipeline.lowering import Program, Receive, Send
+from megalite.core.pipeline.program import Program, Receive, Send, predecessor
 from megalite.core.pipeline.schedules import Compute, Pass
-from megalite.core.pipeline.simulator import predecessor
 from megalite.core.pipeline.stage import Outcome, Stage
 from megalite.core.units import Context
+from megalite.core.zero.param_gather import Gatherer
 from megalite.errors import UserError
 
 _RANGES = {Pass.FORWARD: "forward", Pass.BACKWARD: "backward", Pass.WEIGHTS: "weight gradients"}

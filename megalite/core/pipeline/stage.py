@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from megalite.config.execution import ComputeConfig
-from megalite.core.optimizer.reducing import Deferred
-from megalite.core.optimizer.store import ParameterStore
 from megalite.core.pipeline.schedules import Pass
 from megalite.core.units import Context, Tallied, Unit, accumulation_dtype
+from megalite.core.zero.grad_reduce import Deferred
+from megalite.core.zero.store import ParameterStore
 from megalite.errors import UserError
 
 

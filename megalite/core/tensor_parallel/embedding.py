@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megalite.core.mpu import MPU
 from megalite.core.sharding import ParamSpec, ShardedModule
-from megalite.core.tensor_parallel.cuts import StreamCut, WeightCut
+from megalite.core.tensor_parallel.activations import StreamCut, WeightCut
 from megalite.core.units import GradientSink, weight_gradient
 
 

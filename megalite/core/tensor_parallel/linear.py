@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from megalite.core.comm import Group
-from megalite.core.kernels.matmul import matmul, operand
+from megalite.core.kernels.gemm import matmul, operand
 from megalite.core.kernels.pointwise import add_bias
 from megalite.core.mpu import MPU
 from megalite.core.sharding import ParamSpec, ShardedModule
 from megalite.core.tensor_parallel import overlap
-from megalite.core.tensor_parallel.cuts import StreamCut, WeightCut
+from megalite.core.tensor_parallel.activations import StreamCut, WeightCut
 from megalite.core.units import GradientSink, add_product, weight_gradient
 from megalite.errors import UserError
 

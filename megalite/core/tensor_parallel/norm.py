@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from megalite.core.comm import Group
-from megalite.core.kernels import Kernels, pointwise
+from megalite.core.kernels import pointwise
+from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
 from megalite.core.sharding import ParamSpec, ShardedModule
-from megalite.core.tensor_parallel.cuts import StreamCut
+from megalite.core.tensor_parallel.activations import StreamCut
 from megalite.core.units import accumulation_dtype
 
 

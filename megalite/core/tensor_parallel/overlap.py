@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megalite.core.comm import Group
-from megalite.core.kernels.matmul import operand
+from megalite.core.kernels.gemm import operand
 
 MOST_PIECES = 4
 

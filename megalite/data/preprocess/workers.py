@@ -69,7 +69,7 @@ def _noticing_death() -> Iterator[None]:
 
 @contextmanager
 def _started(function: Callable[[Any], Any], count: int) -> Iterator[list[Connection]]:
-    from megalite.data.files import handling  # not above, where it would load numpy before `_serve` runs
+    from megalite.fs import handling  # not above, where it would load numpy before `_serve` runs
 
     context = multiprocessing.get_context("spawn")  # a fork would inherit the other pipes, and locks held by threads
     pipes, processes = [], []

@@ -1,0 +1,157 @@
+"""A checkpoint and the text of its steps, for `megalite inspect`. Nothing is written."""
+
+import dataclasses
+import functools
+import math
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from megalite.checkpoint.base import Checkpoint
+from megalite.checkpoint.folder import find_checkpoint
+from megalite.checkpoint.load import open_checkpoint
+from megalite.checkpoint.manifest import RunRecord
+from megalite.checkpoint.tokenizer_flags import stored_tokenizer_flags
+from megalite.config.data import SOURCE_FIELDS, DataConfig, parse_blend
+from megalite.config.flags import build, flag_name
+from megalite.config.job import TOPICS, Config
+from megalite.config.model import ModelConfig
+from megalite.config.tokenizer import TokenizerConfig
+from megalite.data.builder import SampleBuilder
+from megalite.data.cache import IndexCache
+from megalite.data.changes import cycle_flags
+from megalite.data.indexed_dataset import IndexedDataset
+from megalite.data.inspection import readable
+from megalite.data.mock import MockCorpus
+from megalite.data.open_files import OpenFiles
+from megalite.data.plan import Stream
+from megalite.data.progress import BuildProgress
+from megalite.data.record import DataRecord, earlier_config, earlier_paces, earlier_plan
+from megalite.data.samples import Corpus
+from megalite.data.splits import Corpora
+from megalite.data.timeline import Timeline
+from megalite.data.tokenizer import Tokenizer, build_tokenizer
+from megalite.errors import UserError
+
+_LAYOUT = ("world_size", "tensor_model_parallel_size", "pipeline_model_parallel_size")
+_BATCH = ("micro_batch_size", "global_batch_size", "rampup_batch_size", "step_batch_size_schedule", "seq_length")
+_TOKENIZER = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size")
+
+
+def checkpoint_in(folder: Path) -> Checkpoint:
+    if path := find_checkpoint(folder):
+        return open_checkpoint(path)
+    datasets = sorted(folder.glob("*.idx"))
+    hint = f"; for a dataset, give its prefix, as in {datasets[0].with_suffix('')}" if datasets else ""
+    raise UserError(f"{folder} holds no checkpoint{hint}")
+
+
+def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[str]:
+    run, progress = checkpoint.run, checkpoint.run.progress
+    parameters, model = sum(map(math.prod, checkpoint.shapes.values())), build(ModelConfig, run.flags)
+    unusual = [f.name for f in dataclasses.fields(model) if getattr(model, f.name) != f.default]
+    yield f"checkpoint: {checkpoint.path}"
+    yield f"origin: {run.origin}"
+    yield f"iteration: {progress.iteration:,}"
+    yield f"model: {_as_flags(run, unusual)}"
+    yield f"parameters: {parameters:,} in {len(checkpoint.shapes):,} tensors, with a vocabulary of {run.vocab_size:,}"
+    yield f"states: {', '.join(checkpoint.states)}"
+    yield f"tokenizer: {_as_flags(run, _TOKENIZER)}"
+    if run.origin == "huggingface":
+        return
+    yield f"layout: {_as_flags(run, _LAYOUT)}"
+    yield f"batch: {_as_flags(run, _BATCH)}"
+    yield (
+        f"progress: {progress.consumed_train_samples:,} of {run.train_samples:,} training samples, "
+        f"{progress.consumed_valid_samples:,} validation samples, {progress.updates:,} updates"
+        + (f", loss scale {progress.loss_scale.value:g}" if progress.loss_scale else "")
+    )
+    yield f"data: {_as_flags(run, (*SOURCE_FIELDS, 'split', 'seed', 'dataloader_type'))}"
+    if run.data:
+        plan = DataRecord.from_json(run.data).plans[0]
+        for phase in plan.phases:
+            blend = zip(phase.shares, phase.members, strict=True)
+            names = (f"{share:.4g} {plan.streams[member].prefix}" for share, member in blend)
+            order = f" ({cycle_flags(phase.cycle)})" if phase.cycle else ""
+            yield f"  from sample {phase.start:,}: {', '.join(names) or 'a dataset function'}{order}"
+
+
+def step_text(
+    checkpoint: Checkpoint, step: int, tokenizer_flags: Mapping[str, Any], paths: Sequence[str], cache: str | None
+) -> Iterator[str]:
+    """`paths` are where the corpora are now. A step after the checkpoint's is what the same job would go on to."""
+    run = checkpoint.run
+    if run.origin == "huggingface" or not (run.data or any(run.flags.get(name) for name in SOURCE_FIELDS)):
+        raise UserError(f"{checkpoint.path} records no training data")
+    if run.data and not DataRecord.from_json(run.data).plans[0].streams:
+        raise UserError(f"{checkpoint.path} was trained on a dataset function, which only its script can read")
+    flags = stored_tokenizer_flags(checkpoint, tokenizer_flags) | dict(tokenizer_flags)
+    tokenizer = build_tokenizer(build(TokenizerConfig, flags))
+    if run.tokenizer and run.tokenizer != tokenizer.identity:
+        yield f"warning: the checkpoint was trained with another tokenizer than {tokenizer.name}"
+    record = DataRecord.from_json(run.data) if run.data else _record_from_flags(run, tokenizer, paths)
+    if (samples := record.samples_of_step(step)) is None:
+        raise UserError(f"--step {step}: the batch size had changed before this checkpoint, which does not say when")
+    plan = record.plans[0].begun(samples.start)
+    if not plan.phases or not plan.phases[-1].members:
+        raise UserError(f"--step {step}: the checkpoint does not record which corpora that step read")
+    if samples.stop > max(run.train_samples, run.progress.consumed_train_samples):
+        raise UserError(f"--step {step} lies beyond the end of the run, which has {run.train_samples:,} samples")
+
+    phases = [phase for phase in record.plans[0].ahead(samples.start) if phase.start < samples.stop]
+    corpora = _find_corpora([plan.streams[member] for member in phases[0].members], paths, tokenizer)
+    progress = BuildProgress(functools.partial(print, file=sys.stderr))
+    indices = IndexCache(cache or run.flags.get("data_cache_path"), print, read_only=True, progress=progress)
+    builder = SampleBuilder(run.vocab_size, indices, progress)
+    timeline = Timeline(phases, [builder.phase(plan, phase, corpora) for phase in phases], samples.stop)
+    ahead = " (after this checkpoint; right if the data has not changed since)" * (step > run.progress.iteration)
+    yield f"step {step:,}: samples {samples.start:,} to {samples.stop - 1:,}{ahead}"
+    for position in samples:
+        window, index = timeline.find(position)
+        order, item = window.locate(index)
+        yield f"\n--- sample {position:,}, starting in {order.corpus.locate(order.pieces(item)[0][0])}"
+        yield readable(order[item], tokenizer)
+
+
+def _record_from_flags(run: RunRecord, tokenizer: Tokenizer, paths: Sequence[str]) -> DataRecord:
+    flags = {name: value for name, value in run.flags.items() if value is not None}
+    topics = {name: build(topic, flags) for name, topic in TOPICS.items()}
+    earlier = earlier_config(run, Config(**topics, world_size=flags.get("world_size", 1)))
+    data = DataConfig(seq_length=earlier.data.seq_length, train_data_path=tuple(paths)) if paths else earlier.data
+    data = dataclasses.replace(data, allow_tokenizer_mismatch=True)
+    try:
+        corpora = Corpora(data, tokenizer, (1, 0, 0), run.vocab_size, lambda line: None, dry=True)
+    except UserError as error:
+        raise UserError(f"{error}\nif they have moved, list them in their old order after --data-path") from None
+    return DataRecord((earlier_plan(earlier, 0, corpora),), earlier_paces(run, earlier))
+
+
+def _find_corpora(streams: Sequence[Stream], paths: Sequence[str], tokenizer: Tokenizer) -> dict[str, Corpus]:
+    """By content: among `paths`, or where they were last seen."""
+    try:
+        prefixes, _ = parse_blend(paths)
+    except ValueError as error:
+        raise UserError(f"--data-path: {error}") from None
+    files = OpenFiles(2 * len(streams))
+    given = [IndexedDataset(prefix, files) for prefix in prefixes]
+    found: dict[str, Corpus] = {dataset.fingerprint: dataset for dataset in given}
+    for stream in streams:
+        if stream.content == MockCorpus.fingerprint:
+            found[stream.content] = MockCorpus(tokenizer.vocab_size, tokenizer.eod)
+        with suppress(UserError):
+            if stream.content not in found:
+                dataset = IndexedDataset(stream.prefix, files)
+                found.setdefault(dataset.fingerprint, dataset)
+    if lost := [stream.prefix for stream in streams if stream.content not in found]:
+        raise UserError(f"what the run read at {', '.join(lost)} is no longer there; give its place with --data-path")
+    return found
+
+
+def _as_flags(run: RunRecord, names: Sequence[str]) -> str:
+    words = []
+    for name in names:
+        if (value := run.flags.get(name)) is not None and value is not False and value != []:
+            words += [flag_name(name), *([] if value is True else value if isinstance(value, list) else [value])]
+    return " ".join(map(str, words)) or "not recorded"

@@ -1,0 +1,181 @@
+"""The kernels that a job runs with."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.util
+import os
+import platform
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.fx.experimental._config as shape_config
+
+from megalite.config.execution import ComputeConfig
+from megalite.core.kernels import gemm as matmul
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Kernels:
+    """The choices that follow from the flags, the device and what is installed.
+
+    An optional kernel is chosen here, has a flag in `PLAIN_KERNELS`, and notes in `ran` that it was called. A compiled
+    region is noted when it is built.
+    """
+
+    def __init__(self, config: ComputeConfig, device: torch.device) -> None:
+        self.config, self.device = config, device
+        self.dtype: torch.dtype = getattr(torch, config.precision)
+        self.notices: list[str] = []
+        self.ran: set[str] = set()
+        self.tf32 = device.type == "cuda" and self._set_cuda_precision()
+        if config.tf32 and device.type != "cuda":
+            self.notices.append("--tf32 has no effect on a CPU")
+        self.compiled = not config.no_compile and self._compiler_works()
+
+        packages = Packages(device)
+        self._choose_attention(packages)
+        self.matmuls = self._choose_matmuls(packages)
+        # apex computes in fp32, whatever it is given.
+        self.apex_norms = None if config.fp64 or config.no_persist_layer_norm else packages.apex_norms()
+        self.apex_adam = None if config.fp64 or config.no_fused_adam else packages.apex_adam()
+        self.notices += packages.problems
+
+    def _set_cuda_precision(self) -> bool:
+        """Return whether fp32 matmuls use TF32."""
+        matmul.set_cuda_precision(tf32=self.config.tf32)
+        if self.dtype == torch.float32 and self.config.tf32 is False and os.environ.get(matmul.TF32_OVERRIDE) == "1":
+            self.notices.append(
+                f"TF32 is off in spite of {matmul.TF32_OVERRIDE}=1. It is faster: give --tf32, "
+                "or set that variable to 0 and turn TF32 on in your script"
+            )
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+    def _choose_attention(self, packages: Packages) -> None:
+        config, on_gpu = self.config, self.device.type == "cuda"
+        wanted = config.attention_backend in ("auto", "flash") and self.dtype.itemsize == 2
+        self.flash_attn = packages.flash_attn() if wanted else None
+        if self.flash_attn is None and config.asks_for_flash_attn:
+            self.notices.append("flash-attn needs its package, a GPU and 16-bit precision; using torch's attention")
+        self.cudnn_attention = config.attention_backend != "flash"
+        # GPUs have no fused attention in fp64, and SDPA's fallback would keep every score for backward.
+        self.fused_attention = config.attention_backend not in ("unfused", "local") and not (on_gpu and config.fp64)
+        if not on_gpu and self.compiled and matmul.operand_dtype(self.dtype, self.device).itemsize == 2:
+            # SDPA's CPU kernel makes poor use of 16-bit instructions. Plain matmuls take about half as long.
+            self.fused_attention = config.attention_backend == "fused"
+        # Fused kernels take no dropout mask. They draw their own, which then depends on the layout.
+        self.fused_attention_dropout = self.fused_attention and on_gpu and not config.deterministic_mode
+
+    def _choose_matmuls(self, packages: Packages) -> matmul.Matmuls:
+        fuses_wgrad = self.dtype.itemsize == 2 and not self.config.no_gradient_accumulation_fusion
+        return matmul.Matmuls(
+            apex_wgrad=packages.apex_wgrad() if fuses_wgrad else None,
+            addmm_wgrad=fuses_wgrad and matmul.has_addmm_wgrad(self.dtype, self.device),
+            grouped_mm=not self.config.no_moe_grouped_gemm and matmul.has_grouped_mm(self.dtype, self.device),
+            ran=self.ran,
+        )
+
+    def describe(self, *, attention_dropout: bool, experts: bool) -> str:
+        fused = self.fused_attention_dropout if attention_dropout else self.fused_attention
+        attention = "matmuls" if not fused else "flash-attn" if self.flash_attn else "SDPA"
+        pointwise = "compiled" if self.compiled else "uncompiled"
+        norms = "by apex" if self.apex_norms else pointwise
+        wgrad = "by apex" if self.matmuls.apex_wgrad else "by addmm" if self.matmuls.addmm_wgrad else "unfused"
+        adam = "unfused" if self.config.no_fused_adam else "by apex" if self.apex_adam else "by torch"
+        parts = [f"attention by {attention}", f"norms {norms}", f"other pointwise work {pointwise}"]
+        parts += [f"weight gradients {wgrad}", f"Adam {adam}"]
+        if experts:
+            parts.append("experts by grouped_mm" if self.matmuls.grouped_mm else "experts one by one")
+        if self.tf32:
+            parts.append("fp32 matmuls in TF32")
+        return ", ".join(parts)
+
+    def region(self, function: Function, *, dynamic: bool = False) -> Function:
+        """Compile a function of pointwise operations and reductions. It must not communicate or touch a bucket."""
+        if not self.compiled:
+            return function
+        self.ran.add("compiled regions")
+        # Or it would choose reductions by timing them. Torch's global switch does not reach the thread of backward.
+        options: Any = {"deterministic": True} if self.config.deterministic_mode else None
+        compiled = torch.compile(function, dynamic=dynamic, options=options)
+        if dynamic:
+            # Sizes that happen to be equal in the first call would get a kernel of their own, for that call only.
+            # The first step after a resume could then round differently.
+            compiled = shape_config.patch(use_duck_shape=False)(compiled)  # type: ignore[attr-defined]
+        return cast(Function, compiled)
+
+    def _compiler_works(self) -> bool:
+        try:
+            from torch._inductor import config as inductor_config
+
+            # The threads that run a C++ compiler are to start later, under `compilers_shielded_from`.
+            no_threads = inductor_config.patch({"compile_threads": 1} if self.device.type == "cpu" else {})
+            with warnings.catch_warnings(action="ignore"), no_threads:
+                torch.compile(lambda x: x + 1)(torch.zeros(8, device=self.device))
+        except Exception as error:  # a missing C++ compiler, Triton or Python header each fails in its own way
+            reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+            self.notices.append(f"running as with --no-compile, because torch.compile does not work here: {reason}")
+            return False
+        return True
+
+
+def keep_freed_memory() -> None:
+    """Give a CPU what torch's caching allocator gives a GPU. By default, each large tensor faults its pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)
+
+
+# flash-attn and NVIDIA's apex, where they are installed. apex builds each of its extensions only on request.
+
+
+class Packages:
+    """Each method gives a module, or None if the device cannot use it. Nothing is imported until it is asked for."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.problems: list[str] = []  # of what is installed and does not work
+
+    def flash_attn(self) -> ModuleType | None:
+        module = self._load("flash-attn", "flash_attn")
+        if module is None or torch.cuda.get_device_capability(self._device)[0] < 8:
+            return None
+        if not hasattr(module, "flash_attn_varlen_func"):
+            self.problems.append("flash-attn is installed but not used, because it lacks the functions of version 2")
+            return None
+        return module
+
+    def apex_adam(self) -> ModuleType | None:
+        return self._load("apex's Adam", "amp_C")
+
+    def apex_norms(self) -> ModuleType | None:
+        # The extension first: PyPI has an unrelated package of apex's name.
+        return self._load("apex's norm", "fused_layer_norm_cuda", "apex.normalization.fused_layer_norm")
+
+    def apex_wgrad(self) -> ModuleType | None:
+        return self._load("apex's weight-gradient kernel", "fused_weight_gradient_mlp_cuda")
+
+    def try_all(self) -> list[str]:
+        """The `problems` of every package, whatever a job would use."""
+        for load in (self.flash_attn, self.apex_adam, self.apex_norms, self.apex_wgrad):
+            load()
+        return self.problems
+
+    def _load(self, title: str, *names: str) -> ModuleType | None:
+        """The last of the modules. The first says whether the package is installed."""
+        if self._device.type != "cuda" or importlib.util.find_spec(names[0]) is None:
+            return None
+        try:
+            modules = [importlib.import_module(name) for name in names]
+        except Exception as error:  # a build for another torch or CUDA fails in many ways
+            cause = f"{type(error).__name__}: {error}"
+            self.problems.append(f"{title} is installed but not used, because it fails to import: {cause}")
+            return None
+        return modules[-1]

@@ -1,0 +1,43 @@
+"""The counters that, with the weights and the optimizer state, are all the state of a run."""
+
+from dataclasses import dataclass
+
+from megalite.config.optimizer import OptimizerConfig
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """The state of a dynamic scale."""
+
+    value: float
+    overflows_allowed: int  # before the scale halves; a full window of good steps restores it
+    good_steps: int = 0
+
+    @classmethod
+    def initial(cls, config: OptimizerConfig) -> "LossScale":
+        return cls(config.initial_loss_scale, config.hysteresis)
+
+    def after_good_step(self, config: OptimizerConfig) -> "LossScale":
+        if self.good_steps + 1 >= config.loss_scale_window:
+            return LossScale(2 * self.value, config.hysteresis)
+        return LossScale(self.value, self.overflows_allowed, self.good_steps + 1)
+
+    def after_overflow(self, config: OptimizerConfig) -> "LossScale":
+        allowed = self.overflows_allowed - 1
+        return LossScale(self.value if allowed > 0 else max(self.value / 2, config.min_loss_scale), allowed)
+
+
+@dataclass(kw_only=True)
+class Progress:
+    """With the weights and moments, all the state of a run. Randomness and data order follow from it."""
+
+    iteration: int = 0
+    consumed_train_samples: int = 0
+    consumed_valid_samples: int = 0
+    # A skipped step uses up an iteration and its data, but moves neither of these two.
+    updates: int = 0
+    scheduled_samples: int = 0
+    loss_scale: LossScale | None = None  # if it is dynamic
+    skipped_in_a_row: int = 0
+    mean_grad_norm: float = 0.0  # of recent steps, under --skip-grad-norm-spikes
+    grad_norms_seen: int = 0

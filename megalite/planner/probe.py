@@ -1,0 +1,120 @@
+"""Runs one unit of each kind under the trainer's own stage, on meta tensors, and notes what each pass takes."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from megalite.config.execution import ComputeConfig, ParallelConfig
+from megalite.config.job import Config
+from megalite.core.pipeline.schedules import B, F, Pass, W
+from megalite.core.pipeline.stage import Stage
+from megalite.core.sharding import ParamSpec, declarations
+from megalite.core.units import Context, Microbatch, Unit, unit_names
+from megalite.core.zero.store import ParameterStore
+from megalite.model.block import Block
+from megalite.model.builder import Parts
+from megalite.model.gpt import GPT, NextTokenLoss
+from megalite.planner.meter import Meter, Reading, bytes_of
+from megalite.planner.stand_ins import META, MaskedAttention, MeteredKernels, MeteredMPU
+
+
+@dataclass(frozen=True, eq=False)
+class Cost:
+    """Of a unit, for one microbatch. That of a unit which was not run has only its parameters."""
+
+    unit: Unit
+    specs: tuple[ParamSpec, ...]
+    passes: Mapping[Pass, Reading] = field(default_factory=lambda: dict.fromkeys(Pass, Reading()))
+    saved: int = 0  # from forward to backward, with its output and without its input
+    deferred: int = 0  # from backward to the weights' pass
+
+    @property
+    def is_layer(self) -> bool:
+        return self.unit.is_layer
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    units: Sequence[Cost]  # the whole model's, in order
+    message: int = 0  # bytes of a hidden state
+    batch: int = 0  # of a microbatch
+    shared: int = 0  # of what a stage derives from one, for all of its units
+
+    @classmethod
+    def of_parameters(cls, units: Sequence[Unit]) -> "Profile":
+        return cls([Cost(unit, specs) for unit, specs in _specs(units).items()])
+
+
+def probe_gpt(config: Config, mpu: MeteredMPU, kernels: MeteredKernels, vocab_size: int, *, defer: bool) -> Profile:
+    model, meter, length = config.model, mpu.meter, config.data.seq_length
+    mixtures = set(model.expert_layers)
+    kinds = [(number in mixtures, model.window(number)) for number in range(model.num_layers)]
+    with meter:
+        parts = Parts(config=model, vocab_size=vocab_size, seq_length=length, mpu=mpu, kernels=kernels)
+        gpt = GPT(replace(parts, config=replace(model, num_layers=0)), config.run.seed)
+        blocks = {kind: Block(kinds.index(kind), parts) for kind in dict.fromkeys(kinds)}
+        head = NextTokenLoss(parts, None if model.untie_embeddings_and_output_weights else gpt.embedding)
+        embedding, norm = gpt.units
+        specs = _specs(units := [embedding, *blocks.values(), norm, head])
+        store = ParameterStore([units], mpu, kernels.dtype, ParallelConfig(), matmuls=kernels.matmuls)
+        store.reducer.zero()
+
+        batch, count = _batch(config), torch.ones((), dtype=torch.float64, device=META)
+        with meter.reading() as prepared:
+            inputs = gpt.prepare(Microbatch(batch, 0), training=True)
+        context = Context(batch=batch, inputs=inputs, mean_count=count, sink=store.reducer)
+        costs, shared, hidden = {}, prepared.change, None
+        for unit in units:
+            before = meter.live
+            with nullcontext() if kernels.flash_attn else MaskedAttention(meter):
+                passes, hidden, kept = _run(unit, store, context, meter, hidden, defer)
+            if unit is embedding:
+                message = bytes_of(hidden)
+            cached = meter.live - before  # in the context, as an attention mask is
+            costs[unit] = Cost(unit, specs[unit], passes, passes[F].change - cached, kept - meter.live)
+            shared += cached
+    in_order = [embedding, *(blocks[kind] for kind in kinds), norm, head]
+    return Profile([costs[unit] for unit in in_order], message, bytes_of(list(batch.values())), shared)
+
+
+def _run(
+    unit: Unit, store: ParameterStore, context: Context, meter: Meter, like: torch.Tensor | None, defer: bool
+) -> tuple[dict[Pass, Reading], torch.Tensor | None, int]:
+    """The three passes, a tensor like the output, and the bytes that are alive between the last two."""
+    stage, passes = Stage([unit], store, ComputeConfig()), {}
+    stage.begin(training=True)
+    store.gatherer.begin([unit, unit])
+    with meter.watching():
+        x = None if like is None else torch.empty_like(like)
+    with meter.reading() as passes[F]:
+        out = stage.forward(0, x, context)[0]
+    like = None if out is None else torch.empty_like(out)
+    with meter.watching():
+        grad = None if out is None else torch.empty_like(out)
+    del out
+    with meter.reading() as passes[B]:
+        stage.backward(0, grad, defer=defer, last=False)
+    del x, grad
+    kept = meter.live
+    with meter.reading() as passes[W]:
+        if defer:
+            stage.weight_gradients(0, last=False)
+    stage.begin(training=True)  # drops its probes
+    return passes, like, kept
+
+
+def _specs(units: Sequence[Unit]) -> dict[Unit, tuple[ParamSpec, ...]]:
+    found = declarations(list(zip(unit_names(units), units, strict=True)))
+    return {unit: tuple(dict.fromkeys(spec for _, _, spec in own)) for unit, own in zip(units, found, strict=True)}
+
+
+def _batch(config: Config) -> dict[str, torch.Tensor]:
+    shape, dtypes = (config.run.micro_batch_size, config.data.seq_length), {"loss_mask": torch.bool}
+    dtypes |= dict.fromkeys(("tokens", "labels", "position_ids"), torch.int64)
+    batch = {name: torch.empty(shape, dtype=dtype, device=META) for name, dtype in dtypes.items()}
+    if config.data.reset_attention_mask or config.data.dataloader_inter_document_masking:
+        batch["document_ids"] = torch.empty_like(batch["tokens"])
+        batch["document_offsets"] = torch.empty(shape[0] + 1, dtype=torch.int32, device=META)
+    return batch

@@ -1,0 +1,144 @@
+"""What a rank's weights, gradients and optimizer state take: the trainer's own buckets, built on meta tensors."""
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from megalite.config.job import Config
+from megalite.core.optimizer.optimizer import MOMENTS
+from megalite.core.sharding import ParamSpec
+from megalite.core.units import accumulation_dtype
+from megalite.core.zero.buckets import Bucket
+from megalite.core.zero.policy import Candidate, Placement, place
+from megalite.core.zero.store import bucket_contents
+from megalite.planner.cluster import HOST_MEMORY_RATE
+from megalite.planner.probe import Cost
+from megalite.planner.stand_ins import META, MeteredMPU
+
+
+class Transfer(NamedTuple):
+    seconds: float = 0
+    sent: float = 0
+
+
+class BucketCost(NamedTuple):
+    """Bytes that stay, bytes that a unit holds for a while, and what moving them takes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    host: int
+    gathered: int  # if not 0, `gather` comes with each use, and otherwise once a step
+    unreduced: int  # likewise for `reduction`, with each microbatch
+    gather: Transfer
+    reduction: Transfer
+    across_instances: Transfer
+    unreduced_seconds: float  # to zero the whole gradient, and to add its reduced part
+    update: float
+    tied_gradients: int  # summed with the other end of the pipeline
+
+
+class Held(NamedTuple):
+    """By one pipeline rank. A bucket that units share is in the list of each."""
+
+    buckets: list[BucketCost]
+    of_unit: list[tuple[BucketCost, ...]]
+
+
+class Buckets:
+    """For one layout of a stage's ranks. Each unit's vectors count as a bucket, though the trainer joins them."""
+
+    def __init__(self, mpu: MeteredMPU, config: Config) -> None:
+        self.mpu, self._moments = mpu, len(MOMENTS[config.optimizer.optimizer])
+        dtype = getattr(torch, config.compute.precision)
+        narrow = config.parallel.grad_reduce_in_bf16 and dtype == torch.bfloat16
+        self._dtypes = dtype, dtype if narrow else accumulation_dtype(dtype)
+        self._contents: dict[Cost, list[tuple[list[ParamSpec], int]]] = {}
+        self._costs: dict[object, BucketCost] = {}
+
+    def held(self, units: Sequence[Cost], shared: Counter[ParamSpec], config: Config) -> Held:
+        """`shared` has the parameters of several units, with the number of those."""
+        users = Counter(spec for unit in units for spec in unit.specs if spec in shared)
+        found: dict[object, tuple[list[ParamSpec], Candidate]] = {}
+        keys: list[list[object]] = []
+        for index, unit in enumerate(units):
+            keys.append([])
+            for specs, size in self._contents_of(unit, shared):
+                keys[-1].append(key := specs[0] if specs[0] in shared else (index, specs[0]))
+                found[key] = specs, Candidate(size, specs[0].decay, users.get(specs[0], 0) < shared.get(specs[0], 0))
+        placements = place([candidate for _, candidate in found.values()], config.parallel)
+        costs = {
+            key: self._cost(specs, placement, candidate.tied)
+            for (key, (specs, candidate)), placement in zip(found.items(), placements, strict=True)
+        }
+        return Held(list(costs.values()), [tuple(costs[key] for key in own) for own in keys])
+
+    def _contents_of(self, unit: Cost, shared: Counter[ParamSpec]) -> list[tuple[list[ParamSpec], int]]:
+        if unit not in self._contents:
+            contents = bucket_contents({unit.unit: list(unit.specs)}, set(shared), self.mpu)
+            self._contents[unit] = [(own, sum(spec.local_box(self.mpu).numel for spec in own)) for own in contents]
+        return self._contents[unit]
+
+    def _cost(self, specs: list[ParamSpec], placement: Placement, tied: bool) -> BucketCost:
+        if (key := (specs[0].name, placement, tied)) not in self._costs:
+            with self.mpu.meter:
+                self._costs[key] = self._build(specs, placement, tied)
+        return self._costs[key]
+
+    def _build(self, specs: list[ParamSpec], placement: Placement, tied: bool) -> BucketCost:
+        link, cluster = _Host(), self.mpu.meter.cluster
+        bucket = Bucket(specs, self.mpu, self._dtypes, placement, cast(Any, link), tied=False)
+        master, whole, shard = bucket.weights.master, bucket.weights.whole, bucket.grads.shard
+        weights, gradients = (_storages(buffer) for buffer in (bucket.weights, bucket.grads))
+        own_master = master.dtype != whole.dtype or placement.host_optimizer
+        state = (self._moments + own_master) * master.nbytes
+        weights -= {master.untyped_storage()} if own_master else set()
+        on_host = set(link.storages) - {master.untyped_storage()}
+        shards = bucket.replicas.ranks[: whole.numel() // len(master)]  # instances are the outer axis
+
+        def transfer(kind: str, ranks: Sequence[int], size: int) -> Transfer:
+            return Transfer(*cluster.collective(kind, ranks, size)) if len(ranks) > 1 else Transfer()
+
+        gather, gradient_bytes = transfer("all-gather", shards, whole.nbytes), whole.numel() * shard.itemsize
+        over_copies = transfer("all-reduce", bucket.copies.ranks, shard.nbytes)
+        # An update reads and writes the state, reads the gradient and writes the weight; the norm and zeroing add two.
+        moved = 2 * (self._moments + 1) * master.nbytes + 3 * shard.nbytes + len(master) * whole.itemsize
+        update = cluster.kernel(moved) + cluster.kernel(bucket.grads.resident.nbytes)
+        if placement.host_optimizer:
+            update = max(moved * cluster.node / HOST_MEMORY_RATE, shard.nbytes / cluster.host_rate)
+        if placement.host_weights:
+            gather = Transfer(gather.seconds + len(master) * whole.itemsize / cluster.host_rate, gather.sent)
+        return BucketCost(
+            weights=sum(storage.nbytes() for storage in weights - on_host),
+            gradients=sum(storage.nbytes() for storage in gradients - on_host),
+            optimizer=0 if placement.host_optimizer else state,
+            host=sum(storage.nbytes() for storage in on_host) + state * placement.host_optimizer,
+            gathered=whole.nbytes * bucket.weights.temporary,
+            unreduced=gradient_bytes * bucket.grads.temporary,
+            gather=gather,
+            reduction=transfer("reduce-scatter", shards, gradient_bytes) if len(shards) > 1 else over_copies,
+            across_instances=over_copies if len(shards) > 1 else Transfer(),
+            unreduced_seconds=cluster.kernel(gradient_bytes + 3 * shard.nbytes),
+            update=update,
+            tied_gradients=shard.nbytes * tied,
+        )
+
+
+class _Host:
+    """In place of `HostLink`."""
+
+    def __init__(self) -> None:
+        self.storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def host_zeros(self, size: int, dtype: torch.dtype) -> Tensor:
+        zeros = torch.empty(size, dtype=dtype, device=META)
+        self.storages.add(zeros.untyped_storage())
+        return zeros
+
+
+def _storages(buffer: object) -> set[torch.UntypedStorage]:
+    return {x.untyped_storage() for x in vars(buffer).values() if isinstance(x, Tensor)}

@@ -1,0 +1,175 @@
+"""Start-up: from checked flags to a trainer with weights, and its data."""
+
+import gc
+import socket
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from megalite.checkpoint.modifications import union
+from megalite.checkpoint.origin import Beginning, begin
+from megalite.checkpoint.saver import Saver
+from megalite.checkpoint.search import Origin, agree_on_origin
+from megalite.cluster.device import device_name, device_notices
+from megalite.config.job import Config
+from megalite.core.comm import Group, together
+from megalite.core.kernels.backends import Kernels, keep_freed_memory
+from megalite.core.mpu import MPU
+from megalite.core.pipeline.partition import describe_stages
+from megalite.core.units import Model, Objective, Unit
+from megalite.data.job_data import JobData, open_data
+from megalite.errors import DamageError, Report, UserError
+from megalite.model.block import Block
+from megalite.model.gpt import Embedding
+from megalite.streams import say
+from megalite.training import restore as checkpointing
+from megalite.training.megatron_differences import differences
+from megalite.training.recipe import Recipe, Setup
+from megalite.training.trainer import Trainer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Session:
+    job: Beginning
+    trainer: Trainer
+    kernels: Kernels
+    data: JobData
+    saver: Saver
+    report: Report  # prints on the first rank
+
+    def save(self) -> None:
+        """Start a save. Without --async-save, it is published on return."""
+        self.data.check_files(self.trainer.mpu.world, self.report)
+        self.trainer.save(self.saver, self.data.record)
+
+    def poll_save(self) -> None:
+        """Every rank calls this after every step. It costs nothing unless a save is in flight."""
+        self.saver.poll()
+
+    def finish_saves(self) -> None:
+        """Block until every save is published. Every rank calls this."""
+        self.saver.finish()
+
+    def close(self) -> None:
+        self.saver.close()
+        self.trainer.store.settle()
+        self.data.close()
+
+
+def start(config: Config, mpu: MPU, recipe: Recipe, *, quiet: bool = False) -> Session:
+    """If a checkpoint proves damaged, all ranks begin again from the one before: the data and flags depend on it."""
+    report = say if mpu.rank == 0 and not quiet else lambda line: None
+    damaged: dict[str, str] = {}
+    while True:
+        origin = agree_on_origin(config.checkpoint, mpu.world, damaged, report)
+        try:
+            return _start_from(origin, config, mpu, recipe, report, quiet)
+        except DamageError as error:
+            assert origin is not None
+            damaged = {**origin.damaged, str(origin.checkpoint.path): str(error)}
+        gc.collect()  # the device may have no room for two trainers
+
+
+def _start_from(
+    origin: Origin | None, config: Config, mpu: MPU, recipe: Recipe, report: Report, quiet: bool
+) -> Session:
+    """The data and the folders are looked at before the model is given memory."""
+    job = introduce(config, origin, recipe, report, mpu.world)
+    config, scheduler = job.config, checkpointing.scheduler_of(job)
+    checkpointing.check_optimizer(job, report)
+    checkpointing.check_remaining_schedule(job, report)
+    together(mpu.world, lambda: None if mpu.rank else checkpointing.check_save_folder(job, report))
+    setup = Setup(config, mpu, job.tokenizer, job.vocab_size)
+    user_datasets = partial(recipe.dataset, setup) if recipe.dataset else None
+    data = open_data(config, mpu, job.tokenizer, job.vocab_size, user_datasets, job.resumed, report)
+
+    if mpu.device.type == "cpu":
+        keep_freed_memory()
+    trainer = Trainer(config, mpu, setup.kernels, *build_model(setup, recipe, config.run.seed))
+    trainer.scheduler = scheduler
+    trainer.modifications = union(mpu.world.gather_json(trainer.modifications))
+    if not quiet:
+        _describe(trainer, setup.kernels, report)
+    saver = Saver(job, trainer.store, mpu.world, report)
+    session = Session(job=job, trainer=trainer, kernels=setup.kernels, data=data, saver=saver, report=report)
+    try:
+        checkpointing.restore(trainer, job, report)
+    except DamageError:
+        session.close()
+        raise
+    if config.checkpoint.save and not config.run.skip_train:
+        saver.claim()  # last, so that a job that cannot start does not stop one that runs
+    return session
+
+
+def introduce(
+    config: Config, origin: Origin | None, recipe: Recipe, report: Report, world: Group | None = None
+) -> Beginning:
+    if config.flags_without_effect:
+        report(f"flags with no effect here: {' '.join(config.flags_without_effect)}")
+    job = begin(config, origin, report, own_data=recipe.dataset is not None, world=world)
+    if recipe == Recipe():
+        for difference in differences(job, config.flags_without_effect):
+            report(f"unlike in Megatron: {difference}")
+    return job
+
+
+def build_model(setup: Setup, recipe: Recipe, seed: int) -> tuple[Model, Objective]:
+    torch.manual_seed(seed)  # every rank builds every unit, so torch's own layers start alike everywhere
+    model = recipe.model(setup)
+    if not isinstance(model, Model) or not all(isinstance(unit, Unit) for unit in model.units):
+        raise UserError("the model function must return a megalite.Model of megalite.Unit objects")
+    prepares_nothing = getattr(model.prepare, "__func__", None) is Model.prepare
+    if prepares_nothing and any(type(unit) in (Embedding, Block) for unit in model.units):
+        raise UserError(
+            "GPT's units need its `prepare`: keep the model that megalite.gpt gives, and change its `units`"
+        )
+    objective = recipe.objective(setup, model)
+    if not isinstance(objective, Objective):
+        raise UserError("the objective function must return a megalite.Objective")
+    return model, objective
+
+
+def _describe(trainer: Trainer, kernels: Kernels, report: Report) -> None:
+    config, mpu = trainer.config, trainer.mpu
+    parameters, micro_batch = sum(spec.box.numel for spec in trainer.store.specs.values()), config.run.micro_batch_size
+    report(
+        f"{parameters:,} parameters in {config.compute.precision} on {mpu.world.size} x {mpu.device.type}: "
+        f"{mpu.layout}, ZeRO stage {config.parallel.sharding_stage}, "
+        f"{config.microbatches} microbatches of {micro_batch} a step on each data rank"
+    )
+    if mpu.pp.size > 1:
+        report(describe_stages(config, trainer.stages))
+    if "load_balancing_loss" in config.model.router_losses and config.model.num_experts:
+        report(
+            f"aux_loss balances each microbatch, so another layout is the same run at --micro-batch-size {micro_batch}"
+        )
+    _describe_kernels(config, mpu, kernels, report)
+    if config.model.attention_dropout and kernels.fused_attention_dropout:
+        report("attention dropout masks depend on the layout; with --deterministic-mode they do not, at some cost")
+    if "core_attn" in config.compute.recomputed_modules:
+        report("attention scores are always recomputed; --recompute-modules mlp or full recomputation saves more")
+    if trainer.objective.spans_data_ranks:
+        joined = micro_batch * mpu.dp.size
+        report(f"the objective joins {joined} samples; another layout is the same run if micro-batch x DP is {joined}")
+    if mpu.dp.index == mpu.cp.index == 0:
+        held = sum(slot.box.numel for bucket in trainer.store.buckets for slot in bucket.slots)
+        place = (mpu.group("row", "tp").index, mpu.pp.index)
+        say(f" > number of parameters on (tensor, pipeline) model parallel rank {place}: {held}")
+
+
+def _describe_kernels(config: Config, mpu: MPU, kernels: Kernels, report: Report) -> None:
+    """All ranks call this. A package may be broken on one node alone, so what differs from the first rank is told."""
+    chosen = kernels.describe(
+        attention_dropout=config.model.attention_dropout > 0, experts=bool(config.model.num_experts)
+    )
+    lines = [f"device: {device_name(mpu.device)}"] if mpu.device.type == "cuda" else []
+    lines += [f"kernels: {chosen}", *kernels.notices, *device_notices(mpu.device, config.parallel.distributed_backend)]
+    hosts_of = defaultdict(set)
+    for host, their_lines in mpu.world.gather_json([socket.gethostname(), lines]):
+        for line in their_lines:
+            hosts_of[line].add(host)
+    for line, hosts in hosts_of.items():
+        report(line if line in lines else f"but on {', '.join(sorted(hosts))}: {line}")

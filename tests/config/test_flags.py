@@ -1,0 +1,231 @@
+import shlex
+import subprocess
+import sys
+import zlib
+
+import pytest
+
+from megalite.config.flags import FlagParser
+from megalite.config.job import TOPICS
+from megalite.config.parsing import parse_job
+from megalite.errors import UserError
+from tests.support.jobs import GRID, PP2, SP, TP2
+
+MINIMAL = """--num-layers 2 --hidden-size 4096 --num-attention-heads 32 --seq-length 9 --max-position-embeddings 9
+    --micro-batch-size 1 --train-iters 5 --lr .1 --mock-data --tokenizer-type NullTokenizer --vocab-size 7"""
+
+
+def parse(flags, world_size=1):
+    return parse_job(shlex.split(f"{MINIMAL} {flags}"), world_size)
+
+
+def test_defaults_are_megatrons():
+    config = parse("--num-query-groups 4", world_size=3)
+    assert (config.global_batch_size, config.model.ffn_size, config.model.kv_heads) == (3, 16384, 32)
+    assert (config.model.hidden_dropout, config.model.activation, config.compute.precision) == (
+        0.1,
+        "gelu_tanh",
+        "float32",
+    )
+    assert parse("--swiglu").model.ffn_size == 10880
+    assert parse("--group-query-attention").model.kv_heads == 1
+
+
+def test_command_lines_are_read_as_scripts_write_them():
+    config = parse("--train-iters=220_000 --lr 1 --lr 3e-4 --eval-iters -1 --save a=b --override-opt_param-scheduler")
+    assert (config.train_iters, config.schedule.lr, config.checkpoint.save) == (220000, 3e-4, "a=b")
+
+
+@pytest.mark.parametrize(
+    ("flags", "stage"),
+    [
+        ("", 0),
+        ("--use-distributed-optimizer", 1),
+        ("--use-distributed-optimizer --zero-stage 3", 3),
+        ("--use-distributed-optimizer --data-parallel-sharding-strategy optim_grads", 2),
+        ("--use-megatron-fsdp", 3),
+        ("--use-megatron-fsdp --data-parallel-sharding-strategy no_shard", 0),
+    ],
+)
+def test_every_way_to_name_a_sharding_stage(flags, stage):
+    assert parse(flags).parallel.sharding_stage == stage
+
+
+def test_a_script_with_crlf_line_ends_gives_the_same_job(tmp_path):
+    assert parse("--save 'runs\r/a\r' --seed '3\r' '--bf16\r'") == parse("--save runs/a --seed 3 --bf16")
+    (tmp_path / "old\r").mkdir()  # where that script has saved before
+    assert parse(f"--load '{tmp_path}/old\r'").checkpoint.load == f"{tmp_path}/old\r"
+
+
+def test_a_named_attention_backend_wins_over_use_flash_attn():
+    config = parse("--use-flash-attn --attention-backend fused")
+    assert not config.compute.asks_for_flash_attn
+    assert config.flags_without_effect == ("--use-flash-attn (needs --attention-backend auto or flash)",)
+
+
+def test_flags_that_do_nothing_are_reported():
+    config = parse("--no-rope-fusion --num-workers 4 --num-query-groups 4 --fp8-margin 0")
+    assert config.flags_without_effect == (
+        "--no-rope-fusion",
+        "--num-workers",
+        "--fp8-margin 0",
+        "--num-query-groups (needs --group-query-attention)",
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "world_size", "message"),
+    [
+        ("--num-layer 3", 1, "--num-layer is not supported; did you mean --num-layers?"),
+        ("--fp8-format hybrid", 1, "--fp8-format is not supported"),
+        ("--fp8-margin 2", 2, "--fp8-margin 2 is not supported"),
+        ("--context-parallel-size 2", 2, "cuts a sequence in 4"),
+        ("--tensor-model 2", 1, "did you mean --tensor-model-parallel-size?"),
+        ("--num_layers=3", 1, "did you mean --num-layers?"),
+        ("-num-layers 3", 1, "did you mean --num-layers?"),
+        ("--no-rope-fussion", 1, "did you mean --no-rope-fusion?"),
+        ("--normalization rmsnorm", 1, "did you mean RMSNorm?"),
+        ("--normalization Batch", 1, "choose from LayerNorm, RMSNorm"),
+        ("--save --bf16", 1, "--save needs a value"),
+        ("--lr -1e-4", 1, "--lr must be at least 0"),
+        ("--bf16=1", 1, "--bf16 takes no value"),
+        ("--bf16 true", 1, "'true' belongs to no flag"),
+        ("--num-layers 0", 1, "--num-layers must be at least 1, not 0"),
+        ("--num-layers two", 1, "--num-layers: invalid int value"),
+        ("--hidden-dropout 1", 1, "--hidden-dropout must be below 1"),
+        ("--moe-aux-loss-coeff 1 nan", 1, "--moe-aux-loss-coeff must be finite"),
+        ("--iterations-to-skip 3 0", 1, "--iterations-to-skip must be at least 1, not 0"),
+        ("--lr-decay-style WSD", 1, "needs one of --lr-wsd-decay-iters"),
+        ("--bf16 '\r'", 1, "save the script with LF line ends"),
+        ("--lr nan", 1, "--lr must be finite"),
+        ("--num-attention-heads 7", 1, "--num-attention-heads 7 does not divide --hidden-size 4096"),
+        (TP2, 3, "does not divide the number of ranks, 3"),
+        (f"{TP2} --ffn-hidden-size 7", 2, "does not divide --ffn-hidden-size 7"),
+        (f"{TP2} {SP}", 2, "--seq-length = 9"),
+        (f"{PP2} --global-batch-size 4", 6, "--global-batch-size 4 is not a multiple of --micro-batch-size 1 x 3"),
+        ("--pipeline-model-parallel-size 5", 5, "leaves a stage empty"),
+        ("--seq-length 10", 1, "above --max-position-embeddings 9"),
+        ("--position-embedding-type rope --kv-channels 7", 1, "even number of channels"),
+        ("--train-samples 9", 1, "one of --train-iters and --train-samples"),
+        ("--overlap-param-gather", 1, "needs --use-distributed-optimizer"),
+        ("--zero-stage 0 --use-distributed-optimizer", 1, "contradicts --use-distributed-optimizer"),
+        ("--zero-stage 2 --data-parallel-sharding-strategy optim", 1, "contradicts --data-parallel-sharding"),
+        ("--zero-stage 2 --param-offload-fraction 0.5", 1, "needs --zero-stage 3"),
+        ("--zero-stage 1 --num-distributed-optimizer-instances 2", 3, "does not divide the 3 data-parallel ranks"),
+        (GRID, 4, "is a 2 x 2 grid, and 2 does not divide --micro-batch-size 1"),
+        ("--world-size 4", 2, "--world-size is 4, but 2 ranks were started"),
+        ("--bf16 --fp16 --swiglu --squared-relu", 1, "2 problems"),
+    ],
+)
+def test_bad_flags_are_named(flags, world_size, message):
+    with pytest.raises(UserError) as error:
+        parse(flags, world_size)
+    assert message in str(error.value)
+
+
+def problems(flags, world_size=1, *, base=MINIMAL, **options):
+    with pytest.raises(UserError) as error:
+        parse_job(shlex.split(f"{base} {flags}"), world_size, **options)
+    lines = str(error.value).split("\n  - ")
+    return lines[1:] or lines
+
+
+def test_every_kind_of_problem_comes_in_one_message():
+    expected = {
+        "--sede 3": "did you mean --seed?",
+        "--fp8-format hybrid --fp8-margin 2": "--fp8-format, --fp8-margin 2 are not supported: ",
+        "--num-key-value-heads 4": "use --group-query-attention --num-query-groups N",
+        "--position-embedding-type alibi": "the nearest is rope",
+        "--train-iters many": "--train-iters: invalid int value",
+        "--num-workers few": "--num-workers: invalid int value",
+        "--normalization rmsnorm": "did you mean RMSNorm?",
+        "--save": "--save needs a value",
+        "--hidden-dropout 2": "must be below 1",
+        "": "missing --lr",
+        "--bf16 --fp16": "give at most one of --bf16",
+        "--num-attention-heads 7": "does not divide --hidden-size",
+        "--global-batch-size 3": "is not a multiple of --micro-batch-size 1 x 2",
+    }
+    found = problems(" ".join(expected), 2, base=MINIMAL.replace("--lr .1", ""))
+    assert [sum(text in line for line in found) for text in expected.values()] == [1] * len(found)
+
+
+@pytest.mark.parametrize(
+    ("flags", "left_out"),
+    [
+        ("--position-embedding-type alibi", "--max-position-embeddings 9"),
+        ("--tokenizer-type TokenizerFromFile", "--vocab-size 7"),
+        ("--tensor-model-parallel-size two --global-batch-size 1", ""),
+        ("--zero-stage three --param-offload-fraction 1", ""),
+        ("--rampup-batch-size a b c", ""),
+        ("", "--hidden-size 4096"),
+    ],
+)
+def test_no_rule_is_judged_on_a_value_that_is_unknown(flags, left_out):
+    assert len(problems(flags, 2, base=MINIMAL.replace(left_out, ""))) == 1
+
+
+def test_stored_flags_override_and_complete_the_command_line():
+    def stored(given):
+        return {"num_layers": given["num_layers"] + 1, "hidden_size": 64, "num_query_groups": 4, "adam_eps": 1.0}
+
+    argv = f"{MINIMAL} --num-query-groups 2 --sgd-momentum 0.5".replace("--hidden-size 4096", "").split()
+    config = parse_job(argv, 1, stored_flags=stored)
+    assert (config.model.num_layers, config.model.hidden_size, config.optimizer.adam_eps) == (3, 64, 1.0)
+    assert config.flags_without_effect == ("--sgd-momentum (needs --optimizer sgd)",)
+
+
+def test_problems_of_stored_flags_join_the_others():
+    def unreadable(given):
+        raise UserError("no checkpoint")
+
+    assert problems("--bf16 1", base="", stored_flags=unreadable)[1:] == ["no checkpoint"]
+    (problem,) = problems("", stored_flags=lambda given: {"position_embedding_type": "yarn"})
+    assert problem.startswith("the checkpoint's --position-embedding-type yarn is not supported")
+
+
+def test_a_scripts_own_flags_win_over_the_table():
+    def add(parser):
+        parser.add_argument("--mask-prob", type=float, default=0.15)
+        parser.add_argument("--mtp-num-layers", type=int, required=True)
+        parser.add_argument("--encoder-num-layers", "-e", nargs=2)
+        parser.add_argument("--deepspeed", action="store_true")
+
+    config = parse_job(f"{MINIMAL} --mtp-num-layers 4 -e 5 6 --deepspeed".split(), 1, extra_flags=add)
+    assert dict(config.extra) == {
+        "mask_prob": 0.15,
+        "mtp_num_layers": 4,
+        "encoder_num_layers": ["5", "6"],
+        "deepspeed": True,
+    }
+    assert (config.model.num_layers, config.flags_without_effect) == (2, ())
+    assert len(problems("--mtp-num-layers x --sede 1 --lr x", extra_flags=add)) == 3
+
+
+def test_a_flag_error_does_not_wait_for_torch():
+    script = "import sys, megalite.commands as c\ntry: c.main(['pretrain'])\nfinally: print('torch' in sys.modules)"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "False\n")
+    assert "missing --num-layers, --hidden-size" in result.stderr
+
+
+def test_a_scripts_own_flag_replaces_one_that_is_newer_than_the_script():
+    def add(parser):
+        parser.add_argument("--tf32", type=int, default=3)
+        parser.add_argument("--no-gradient-accumulation-fusion", dest="fuse", action="store_false")
+        parser.add_argument("--backend", dest="distributed_backend")
+
+    argv = f"{MINIMAL} --no-gradient-accumulation-fusion --backend mpi --no-fused-adam".split()
+    config = parse_job(argv, 1, extra_flags=add).with_flags(lr=1.0)
+    assert (config.flags()["tf32"], config.flags()["fuse"], config.flags()["distributed_backend"]) == (3, False, "mpi")
+    assert config.compute == parse("--no-fused-adam").with_flags(tf32=None).compute
+    assert config.parallel == parse("").parallel
+
+    config = parse_job([*argv, "--distributed-backend", "nccl"], 1, extra_flags=add)  # only its dest was taken
+    assert (config.flags()["distributed_backend"], config.parallel.distributed_backend) == ("mpi", "nccl")
+
+
+def test_every_flag_that_release_0_1_lacked_is_replaceable():
+    fields = FlagParser("", "", list(TOPICS.values())).fields
+    fixed = sorted(name for name, field in fields.items() if not field.metadata["replaceable"])
+    assert (len(fixed), zlib.crc32(" ".join(fixed).encode())) == (238, 2213786484), "declare it with replaceable=True"

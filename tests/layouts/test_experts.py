@@ -1,0 +1,182 @@
+"""Mixtures of experts are the same run in every layout: gradients, router losses, expert load and balancing bias."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+from megalite.core import expert_parallel
+from megalite.core.kernels import gemm as matmul
+from megalite.model.router import Router
+from tests.support import jobs, reference_gpt
+from tests.support.fake_kernels import lose_the_compiler
+from tests.support.jobs import (
+    CP2,
+    EP2,
+    EXPERTS,
+    GRID,
+    OVERLAP,
+    PP2,
+    SP,
+    TP2,
+    assert_same_bits,
+    assert_same_run,
+    check,
+    distance,
+    logged,
+    reference,
+)
+
+EVEN = "--seq-length 8"
+DEEPSEEK = """--moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-router-bias-update-rate 0.05
+    --moe-router-num-groups 3 --moe-router-group-topk 2 --moe-router-topk 3 --moe-router-topk-scaling-factor 2.5
+    --moe-shared-expert-intermediate-size 10 --moe-shared-expert-gate"""
+
+
+@pytest.fixture(scope="module")
+def mixture(gpt2):
+    return gpt2.plus(f"{EXPERTS} {EVEN} --eval-iters 1")
+
+
+@pytest.mark.parametrize(
+    ("layout", "dp"),
+    [
+        ("", 1),
+        (EP2, 2),
+        ("--expert-model-parallel-size 3 --zero-stage 2", 3),
+        (TP2, 1),
+        (f"{TP2} {SP} {EP2}", 1),
+        (f"{TP2} {SP} {EP2} {OVERLAP}", 2),
+        (f"{GRID} {EP2}", 1),
+        (f"{CP2} {EP2} --zero-stage 3 --recompute-granularity full", 2),
+        (f"{PP2} {EP2} --pipeline-schedule zb-v --moe-layer-recompute", 2),
+        pytest.param("--expert-model-parallel-size 6 --zero-stage 3", 6, marks=pytest.mark.slow),
+    ],
+)
+def test_a_layout_has_the_reference_gradients_and_logs(mixture, layout, dp):
+    check(mixture.plus(DEEPSEEK), layout, dp)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--swiglu --disable-bias-linear --moe-layer-freq 1",
+        "--moe-router-topk 1 --moe-router-pre-softmax --moe-aux-loss-coeff 0 0 --moe-z-loss-coeff 0",
+        "--moe-router-topk 1 --moe-router-score-function sigmoid --moe-aux-loss-coeff 0 1",
+        "--moe-router-topk 4 --moe-router-num-groups 3 --moe-router-group-topk 2 --swiglu --optimizer sgd",
+    ],
+)
+def test_each_router_has_the_reference_gradients(mixture, flags):
+    check(mixture.plus(flags), f"{TP2} {SP} {EP2}")
+
+
+def one_expert_takes_all(name, shape):
+    values = reference_gpt.untidy_values(name, shape)
+    return values + torch.tensor([0, 4, 0, 0, 0, 0]) * 3 if name.endswith("router.bias") else values
+
+
+def send_all_to_one_expert(mpu):
+    jobs.untidy_values = one_expert_takes_all
+
+
+@pytest.mark.parametrize("layout", [f"{EP2} --zero-stage 3", f"{EP2} {PP2} {OVERLAP} --pipeline-schedule interleaved"])
+def test_idle_experts_ranks_and_dense_stages_join_every_collective(mixture, layout):
+    job = mixture.plus("--fp64 --moe-router-topk 1 --moe-router-pre-softmax --moe-layer-freq 3")
+    actual = job.plus(layout, dp=2).record(before=send_all_to_one_expert)
+    assert_same_run(actual, job.reference(one_expert_takes_all))
+    step, name = actual["steps"][0], "decoder.layers.0.mlp.experts.up.weight"
+    assert step["figures"]["idle experts"] == 5
+    assert step["gradients"][name].flatten(1).any(1).tolist() == [False, True, False, False, False, False]
+    assert not torch.equal(step["weights"][name][5], actual["initial"][name][5])  # an idle expert still decays
+
+
+def test_the_sequence_loss_does_not_depend_on_the_micro_batch(mixture):
+    job = mixture.plus("--moe-aux-loss-coeff 0 1")
+    check(job, "--micro-batch-size 3", dp=2)
+
+
+def test_recomputation_changes_no_bit_and_counts_nothing_twice(mixture):
+    job = mixture.plus(f"{DEEPSEEK} --bf16 {EP2}", dp=2)
+    plain, rerun = job.record(), job.plus("--recompute-granularity full").record()
+    assert_same_bits(rerun, plain)
+    assert [step["figures"] for step in rerun["steps"]] == [step["figures"] for step in plain["steps"]]
+    name = "decoder.layers.0.mlp.router.expert_bias"
+    moved = plain["steps"][0]["weights"][name] - plain["initial"][name]
+    assert moved.abs().max().item() == pytest.approx(0.05, rel=1e-5)  # and so it is not kept in bf16
+
+
+def test_experts_and_their_bias_resume_in_other_layouts(mixture, tmp_path):
+    job, folder = mixture.plus(f"--fp64 {DEEPSEEK}"), f"--save {tmp_path} --load {tmp_path} --exit-interval"
+    layouts = [job.plus(f"{EP2} {OVERLAP}", dp=2), job.plus(TP2), job.plus("--expert-model-parallel-size 3", dp=3)]
+    parts = [each.plus(f"{folder} {n}").record(untidy=n == 1) for n, each in enumerate(layouts, 1)]
+    assert_same_run(parts[-1] | {"steps": [step for part in parts for step in part["steps"]]}, reference(job))
+
+
+@pytest.mark.slow
+def test_sixteen_ranks_with_every_axis(llama):
+    job = llama.plus(f"{EXPERTS} {DEEPSEEK} {EVEN} --num-layers 5 --eval-iters 1")
+    check(job, f"{TP2} {SP} {PP2} {CP2} {EP2} {OVERLAP} --num-virtual-stages-per-pipeline-rank 2", dp=2)
+
+
+def print_rows_of_each_dispatch(mpu):
+    lose_the_compiler(mpu)
+
+    def init(dispatch, *args, original=expert_parallel.Dispatch.__init__):
+        original(dispatch, *args)
+        print(f"rows {sum(dispatch.sizes)}")
+
+    expert_parallel.Dispatch.__init__ = init
+
+
+def test_the_pass_in_which_stages_compile_spreads_its_tokens(mixture):
+    flags = f"{PP2} --expert-model-parallel-size 3 --micro-batch-size 4 --train-iters 1 --eval-iters 0"
+    log = mixture.without("--no-compile").plus(flags, dp=3).train(before=print_rows_of_each_dispatch)
+    rows = [int(count) for count in re.findall(r"rows (\d+)", log)]
+    assert len(rows) == 6 * 2
+    assert 0 < min(rows) <= max(rows) < 2 * 64  # a rank sends 64
+
+
+def use_the_grouped_kernel(mpu):
+    mock.patch.object(matmul, "has_grouped_mm", return_value=True).start()
+    torch.mm = None
+
+
+def test_the_grouped_kernel_gives_the_loops_gradients(mixture):
+    job = mixture.plus(f"--hidden-size 16 --swiglu --train-iters 1 {EP2}", dp=2)
+    runs = job.record(before=use_the_grouped_kernel), job.record(), job.reference()
+    grouped, looped, exact = (run["steps"][0]["gradients"] for run in runs)
+    assert distance(grouped, exact) <= 2 * distance(looped, exact) < 1e-4
+
+
+def count_own_tokens_only(mpu):
+    original = Router._imbalances
+
+    def imbalances(router, *args):
+        router.mpu.group = lambda *axes: mpu.row
+        try:
+            return original(router, *args)
+        finally:
+            del router.mpu.group
+
+    Router._imbalances = imbalances
+
+
+def skip_the_return_trip(mpu):
+    expert_parallel.Dispatch.send_weights = lambda self, weights, send=expert_parallel.Dispatch.send_weights: send(
+        self, weights.detach()
+    )
+
+
+@pytest.mark.parametrize("fault", [count_own_tokens_only, skip_the_return_trip])
+def test_the_comparison_notices_a_wrong_router(mixture, fault):
+    job = mixture.plus("--fp64")
+    with pytest.raises(AssertionError, match="gradient of"):
+        assert_same_run(job.plus(f"{CP2} {EP2}").record(before=fault), reference(job))
+
+
+def test_the_log_has_the_router_losses_and_the_load(mixture):
+    log = mixture.train()
+    for field in ("load_balancing_loss", "seq_load_balancing_loss", "z_loss", "expert load"):
+        assert min(logged(log, field).values()) > 0.9
+    assert "same run at --micro-batch-size 2" in log

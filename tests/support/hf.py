@@ -1,0 +1,129 @@
+"""Tiny models of both libraries with every tensor random, and each library's own logits."""
+
+import functools
+import json
+import zlib
+
+import numpy as np
+import torch
+
+from megalite.checkpoint.origin import flags_from_checkpoint
+from megalite.config.parsing import parse_job
+from megalite.training.recipe import Recipe
+from tests.support.data import run
+from tests.support.jobs import Job, set_weights
+
+VOCAB, LENGTH = 101, 24
+TOKENS = np.random.default_rng(0).integers(0, 90, (2, LENGTH))
+RUN = "--micro-batch-size 1 --train-iters 2 --lr 0.01 --eval-iters 0 --no-compile"
+
+GPT2_FLAGS = "--num-layers 3 --hidden-size 24 --num-attention-heads 6 --ffn-hidden-size 42 --norm-epsilon 0.02"
+GPT2_FLAGS += " --max-position-embeddings 30"
+LLAMA_FLAGS = f"""{GPT2_FLAGS} --group-query-attention --num-query-groups 2 --kv-channels 8 --swiglu
+    --normalization RMSNorm --position-embedding-type rope --rotary-base 300"""
+NO_BIAS, UNTIED = "--disable-bias-linear", "--untie-embeddings-and-output-weights"
+NULL = f"--tokenizer-type NullTokenizer --vocab-size {VOCAB - 1}"
+
+
+def random_values(name, shape, gain=1):
+    """Large enough that a query looks at a few keys, and small enough that logits stay near 1."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+    if name.endswith("weight") and len(shape) == 1:
+        return gain + 0.3 * values
+    sharp = any(part in name for part in ("qkv", "c_attn", "q_proj", "k_proj", "router", ".gate."))
+    return values * (0.35 if sharp else 0.15)
+
+
+def their_model(kind, **settings):
+    import transformers
+
+    sizes = {"vocab_size": VOCAB, "bos_token_id": 3, "eos_token_id": 5}
+    if kind == "gpt2":
+        sizes |= {"n_layer": 3, "n_embd": 24, "n_head": 6, "n_inner": 42, "n_positions": 30, "layer_norm_epsilon": 0.02}
+    else:
+        sizes |= {"num_hidden_layers": 3, "hidden_size": 24, "num_attention_heads": 6, "num_key_value_heads": 2}
+        sizes |= {"intermediate_size": 42, "rms_norm_eps": 0.02, "rope_theta": 300.0, "max_position_embeddings": 30}
+    config = transformers.AutoConfig.for_model(kind, **sizes | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(random_values(name, parameter.shape))
+    return model
+
+
+def load_their_model(folder, **options):
+    import transformers
+
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(info.values()), info
+    return model
+
+
+@torch.no_grad()
+def their_logits(model, tokens=TOKENS):
+    return model(torch.from_numpy(tokens)).logits
+
+
+class _Rows:
+    def __init__(self, tokens):
+        self.rows = list(np.pad(tokens, ((0, 0), (0, 1))))  # the last id is only a label
+
+    def __call__(self, setup, sizes):
+        return self.rows * 2, None, None
+
+
+class CommandLine(Job):
+    """A job that may take its flags from its checkpoint."""
+
+    @property
+    def config(self):
+        stored = flags_from_checkpoint if "--use-checkpoint-args" in self.flags else None
+        return parse_job(self.argv, self.world_size, stored_flags=stored, own_data=self.recipe.dataset is not None)
+
+
+def our_logits(flags, tokens=TOKENS, *, randomize_and_save=False):
+    """From the trainer's own forward pass, in the layout of the flags."""
+    sizes = f"--seq-length {tokens.shape[1]} --global-batch-size {len(tokens)}"
+    job = CommandLine(f"{RUN} {sizes} {flags}", recipe=Recipe(dataset=_Rows(tokens)), strict=False)
+    columns = [logits for logits in job.run(_logits_of_rank, randomize_and_save) if logits is not None]
+    return torch.from_numpy(np.concatenate(columns, axis=-1))
+
+
+def _logits_of_rank(mpu, job, randomize_and_save):
+    session, logits = job.start(mpu, quiet=True), []
+    if randomize_and_save:
+        gain = 0 if job.config.model.apply_layernorm_1p else 1
+        set_weights(session.trainer.store, functools.partial(random_values, gain=gain))
+        session.save()
+    head = session.trainer.objective.output_layer
+    head.register_forward_pre_hook(lambda head, inputs: logits.append(head.logits(inputs[0])))
+    session.trainer.evaluate([session.data.train.load(0)])
+    session.close()
+    return torch.stack(logits).float().cpu().numpy() if logits else None
+
+
+def saved_run(folder, flags, tokenizer=NULL):
+    """Save a checkpoint with random weights, and return its logits."""
+    return our_logits(f"{flags} {tokenizer} --save {folder}", randomize_and_save=True)
+
+
+def imported_logits(folder, layout="", tokens=TOKENS):
+    return our_logits(f"--load {folder} --finetune --use-checkpoint-args {layout}", tokens)
+
+
+def convert(*words):
+    run("convert", *words)
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def edit(path, drop=(), **changes):
+    path.write_text(json.dumps({key: value for key, value in read(path).items() if key not in drop} | changes))
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    assert actual.shape == expected.shape and actual.dtype == expected.dtype == torch.float32
+    error = (actual - expected).abs().max().item()
+    print(f"largest error {error:.1e}, of logits up to {expected.abs().max():.1f}")
+    assert error <= tolerance

@@ -1,0 +1,249 @@
+"""Small jobs with untidy sizes, and ways to run them and to put the ranks' results together."""
+
+import contextlib
+import functools
+import io
+import math
+import re
+import shlex
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+from megalite.config.parsing import parse_job
+from megalite.core.layout import layout_of
+from megalite.data.tokenizer import build_tokenizer
+from megalite.training.loop import train
+from megalite.training.recipe import Recipe
+from megalite.training.startup import start
+from tests.support.data import build_splits
+from tests.support.ranks import run_ranks
+from tests.support.reference_gpt import ReferenceGPT, untidy_values
+
+# A prime vocabulary, layers that no pipeline divides, a clip that always bites, and uneven token counts.
+COMMON = """
+    --num-layers 3 --hidden-size 20 --ffn-hidden-size 42 --kv-channels 4 --seq-length 9 --max-position-embeddings 11
+    --tokenizer-type NullTokenizer --vocab-size 96 --make-vocab-size-divisible-by 1 --eod-mask-loss --split 80,10,10
+    --micro-batch-size 2 --global-batch-size 12 --train-iters 3 --eval-iters 2 --log-interval 1 --seed 7
+    --lr 0.01 --lr-decay-style constant --weight-decay 0.1 --clip-grad 0.3 --adam-beta2 0.95
+    --hidden-dropout 0.2 --attention-dropout 0.3 --no-compile
+"""
+GPT2 = f"{COMMON} --num-attention-heads 6 --qk-layernorm"
+LLAMA = f"""{COMMON} --num-attention-heads 12 --group-query-attention --num-query-groups 6 --swiglu --qk-layernorm
+    --normalization RMSNorm --position-embedding-type rope --rotary-base 50 --disable-bias-linear
+    --untie-embeddings-and-output-weights --reset-position-ids --reset-attention-mask
+"""
+# Coefficients of about 1, so that a wrong factor in a router's loss shows; and a dense layer between the others.
+EXPERTS = """--num-experts 6 --moe-ffn-hidden-size 8 --moe-layer-freq 2 --moe-z-loss-coeff 0.3
+    --moe-router-load-balancing-type aux_loss seq_aux_loss --moe-aux-loss-coeff 1 0.7
+"""
+
+TP2, TP3 = (f"--tensor-model-parallel-size {size}" for size in (2, 3))
+PP2, PP3 = (f"--pipeline-model-parallel-size {size}" for size in (2, 3))
+CP2, EP2 = "--context-parallel-size 2", "--expert-model-parallel-size 2"
+GRID = "--tensor-model-parallel-size 4 --tensor-parallel-mode 2d"
+SP, SHARDED = "--sequence-parallel", "--use-distributed-optimizer"
+OVERLAP = f"{SHARDED} --overlap-grad-reduce --overlap-param-gather"
+
+
+@dataclass(frozen=True)
+class Job:
+    """It runs in the strict communication mode unless told otherwise."""
+
+    flags: str
+    dp: int = 1
+    recipe: Recipe = Recipe()  # noqa: RUF009
+    extra_flags: object = None
+    loss_scaling: bool = False  # the dynamic scale of --fp16, in any precision
+    strict: bool = True
+    on_gpus: bool = False
+    machine: object = None  # a null GPU to run on
+
+    def plus(self, flags="", dp=None, **fields):
+        return replace(self, flags=f"{self.flags} {flags}", dp=dp or self.dp, **fields)
+
+    def without(self, flags):
+        return replace(self, flags=self.flags.replace(flags, ""))
+
+    @property
+    def argv(self):
+        return shlex.split(self.flags)
+
+    @property
+    def world_size(self):
+        sizes = dict(re.findall(r"--(tensor-model|pipeline-model|context)-parallel-size (\d+)", self.flags))
+        return self.dp * math.prod(map(int, sizes.values()))
+
+    @functools.cached_property
+    def config(self):
+        """Parsed once: it is pickled with the job, for the ranks."""
+        own_data = self.recipe.dataset is not None
+        config = parse_job(self.argv, self.world_size, extra_flags=self.extra_flags, own_data=own_data)
+        return config.with_flags(fp16=True, loss_scale_window=2) if self.loss_scaling else config
+
+    def start(self, mpu, **options):
+        return start(self.config, mpu, self.recipe, **options)
+
+    def run(self, function, *args):
+        """`function(mpu, job, *args)` on every rank."""
+        if self.machine:
+            return self.machine.run_ranks(layout_of(self.config), function, self, *args)
+        return run_ranks(layout_of(self.config), function, self, *args, strict=self.strict, on_gpus=self.on_gpus)
+
+    def train(self, *, before=None):
+        """The whole job, as the command runs it. Return what all ranks printed."""
+        return "".join(self.run(_train_and_capture, before))
+
+    def record(self, *, untidy=True, before=None):
+        """Every step's results. `before(mpu)` runs first on each rank, to plant a fault."""
+        ranks = self.run(_record_steps, untidy, before)
+        steps = []
+        for records in zip(*(rank["steps"] for rank in ranks), strict=True):
+            assert len({str((step["loss"], step["norm"])) for step in records}) == 1, "ranks disagree on loss or norm"
+            kinds = ("gradients", "read", "weights", "moments")
+            steps.append(records[0] | {kind: assemble(step[kind] for step in records) for kind in kinds})
+        initial = assemble(rank["initial"] for rank in ranks)
+        return {"initial": initial, "steps": steps, "validation": ranks[0]["validation"]}
+
+    def samples(self):
+        """Training, validation and test samples."""
+        config = self.config
+        if self.recipe.dataset:
+            return self.recipe.dataset(None, None)
+        tokenizer, evaluation = build_tokenizer(config.tokenizer), config.run.eval_iters * config.global_batch_size
+        sizes = (config.train_samples, evaluation, evaluation)
+        seed, vocab_size = config.run.seed, tokenizer.vocab_size
+        return build_splits(config.data, tokenizer, seed=seed, sizes=sizes, vocab_size=vocab_size, report=len)
+
+    def reference(self, initial=untidy_values, model=ReferenceGPT):
+        """What `record` should give, from the independent model."""
+        config, model = self.config, model(self.argv, initial)
+        (samples, valid, _), batch = self.samples(), config.global_batch_size
+        steps = []
+        for first in range(0, config.train_samples, batch):
+            loss, gradients, norm = model.step([samples[index] for index in range(first, first + batch)], first)
+            weights = {name: weight.detach().clone() for name, weight in model.weights.items()}
+            figures = getattr(model, "figures", {})
+            steps.append({"loss": loss, "norm": norm, "gradients": gradients, "weights": weights, "figures": figures})
+        validation = model.loss([valid[index] for index in range(config.run.eval_iters * batch)]).item()
+        return {"steps": steps, "validation": validation}
+
+
+def _train_and_capture(mpu, job, before):
+    if before:
+        before(mpu)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        train(job.config, mpu, job.recipe)
+    return output.getvalue()
+
+
+def snapshot(pieces, scale=1):
+    return [(p.spec.name, p.spec.box, p.box, (p.values.cpu().double() / scale).numpy()) for p in pieces]
+
+
+def set_weights(store, values):
+    for piece in store.pieces("weight"):
+        piece.values.copy_(values(piece.spec.name, piece.spec.shape)[piece.box.within(piece.spec.box)])
+    store.publish_weights()
+
+
+def _record_steps(mpu, job, untidy, before):
+    if before:
+        before(mpu)
+    session, config = job.start(mpu), job.config
+    trainer, store = session.trainer, session.trainer.store
+    if untidy:
+        set_weights(store, untidy_values)
+    initial, steps, read = snapshot(store.pieces("weight")), [], {}
+    for unit in store.units:  # the weights that the model computes with, as opposed to the master weights
+        unit.register_forward_pre_hook(lambda unit, _: read.update({unit: snapshot(store.pieces_read_by(unit))}))
+    while trainer.progress.iteration < (config.run.exit_interval or config.train_iters):
+        result = trainer.compute_gradients(session.data.train.load(trainer.progress.consumed_train_samples))
+        step = {"loss": sum(result.losses.values()), "norm": result.grad_norm, "figures": result.figures}
+        step["gradients"] = snapshot(store.pieces("gradient"), trainer.loss_scale)
+        step["read"] = [piece for pieces in read.values() for piece in pieces]
+        trainer.update(result)
+        step["moments"] = snapshot(store.pieces(trainer.optimizer.moments[0]))
+        steps.append(step | {"weights": snapshot(store.pieces("weight"))})
+    if config.run.exit_interval:
+        session.save()
+    starts = range(0, config.run.eval_iters * config.global_batch_size, config.global_batch_size)
+    validation = sum(trainer.evaluate(map(session.data.valid.load, starts)).values())
+    session.close()
+    return {"initial": initial, "steps": steps, "validation": validation}
+
+
+def assemble(snapshots):
+    """Whole tensors from all ranks' pieces. Every element must be there, and all its copies must have equal bits."""
+    tensors, seen = {}, {}
+    for name, whole_box, box, values in (piece for pieces in snapshots for piece in pieces):
+        values = torch.from_numpy(values)  # arrays pickle much faster than tensors
+        whole = tensors.setdefault(name, torch.zeros(whole_box.shape, dtype=values.dtype))
+        known = seen.setdefault(name, torch.zeros(whole_box.shape, dtype=torch.bool))
+        index = box.within(whole_box)
+        same = torch.allclose(whole[index][known[index]], values[known[index]], rtol=0, atol=0, equal_nan=True)
+        assert same, f"the copies of {name} differ"
+        whole[index], known[index] = values, True
+    assert all(known.all() for known in seen.values())
+    return tensors
+
+
+def assert_same_run(actual, expected):
+    """Each gradient to 1e-9 of its own size. The floor is for gradients that are truly zero, as a key bias's is."""
+    for number, (step, wanted) in enumerate(zip(actual["steps"], expected["steps"], strict=True), 1):
+        assert step["gradients"].keys() == wanted["gradients"].keys()
+        for name, gradient in wanted["gradients"].items():
+            error = (step["gradients"][name] - gradient).abs().max()
+            assert error <= 1e-9 * gradient.abs().max() + 1e-15, f"step {number}: gradient of {name} off by {error}"
+        for name, weight in wanted["weights"].items():
+            assert (step["weights"][name] - weight).abs().max() <= 1e-9, f"step {number}: weight {name}"
+        assert abs(step["loss"] - wanted["loss"]) <= 1e-9
+        assert step["figures"] == pytest.approx(wanted["figures"], abs=1e-9)
+        assert abs(step["norm"] - wanted["norm"]) <= 1e-9 * wanted["norm"]
+    assert abs(actual["validation"] - expected["validation"]) <= 1e-9
+
+
+def assert_same_bits(actual, expected):
+    for step, wanted in zip(actual["steps"], expected["steps"], strict=True):
+        assert (step["loss"], step["norm"]) == (wanted["loss"], wanted["norm"])
+        for kind in ("gradients", "weights"):
+            assert [name for name, x in wanted[kind].items() if not torch.equal(step[kind][name], x)] == []
+
+
+def distance(tensors, others):
+    return torch.stack([(tensors[name] - other).square().sum() for name, other in others.items()]).sum().sqrt().item()
+
+
+def logged(log, field):
+    """A field's values in a log, by iteration."""
+    pattern = rf"iteration +(\d+)/.* {re.escape(field)}: +(\S+)"
+    return {int(iteration): float(value) for iteration, value in re.findall(pattern, log)}
+
+
+@functools.cache
+def reference(job):
+    return job.reference()
+
+
+def check(job, layout="", dp=1):
+    job = job.plus("--fp64")
+    assert_same_run(job.plus(layout, dp).record(), reference(job))
+
+
+def saved_bytes(mpu, job):
+    """What a second block adds to what is alive after the forward pass."""
+    session, saved, sizes = job.start(mpu), [], []
+    weights = {bucket.weights.whole.data_ptr() for bucket in session.trainer.store.buckets}
+    for unit in session.trainer.units[1:3]:
+        unit.register_forward_hook(lambda *_: sizes.append(sum({x.data_ptr(): x.nbytes() for x in saved}.values())))
+
+    def pack(x):
+        if x.untyped_storage().data_ptr() not in weights:
+            saved.append(x.untyped_storage())
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        session.trainer.compute_gradients(session.data.train.load(0))
+    session.close()
+    return sizes[1] - sizes[0]
