@@ -74,7 +74,7 @@ def run_rank(config: Config, rank: int, microbatches: int) -> Footprint:
         ids = torch.zeros(config.run.micro_batch_size, config.data.seq_length, dtype=torch.int64, device=mpu.device)
         batch = {"tokens": ids, "labels": ids, "position_ids": ids, "loss_mask": ids == 0}
         trainer.step([Microbatch(batch, number) for number in range(microbatches)])
-        trainer.store.settle()
+        trainer.store.synchronize()
     parameters = sum(slot.box.numel for bucket in trainer.store.buckets for slot in bucket.slots)
     groups, seconds = len(dist.distributed_c10d._world.pg_map), (started - began, time.process_time() - started)
     dist.destroy_process_group()

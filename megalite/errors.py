@@ -93,7 +93,7 @@ def _fail(message: str, *, status: int = 1, second_hand: bool = False) -> None:
     sys.exit(status)
 
 
-class DamageError(UserError):
+class CorruptCheckpointError(UserError):
     """A checkpoint's file is missing, or is not what was written. An earlier checkpoint may serve."""
 
 

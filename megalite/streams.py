@@ -74,7 +74,7 @@ class _LossyStream:
         return getattr(self._stream, name)
 
 
-def say(line: str) -> None:
+def print_line(line: str) -> None:
     """Print with one write, so that ranks do not cut into each other's lines."""
     sys.stdout.write(line + "\n")
     sys.stdout.flush()

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from megalite.checkpoint.manifest import RunRecord
+from megalite.checkpoint.manifest import RunMetadata
 from megalite.core.sharding import Box
 
 
@@ -14,7 +14,7 @@ class Checkpoint(Protocol):
     """Whole logical tensors under megalite's names and shapes. Opening one reads no tensor."""
 
     path: Path
-    run: RunRecord
+    run: RunMetadata
     states: list[str]  # "weight", and the optimizer's moments
     shapes: dict[str, tuple[int, ...]]
     unsupported: Sequence[str]  # "--flag value": settings of its model that megalite lacks, and `run.flags` leaves out

@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from megalite.checkpoint.manifest import RunRecord
+from megalite.checkpoint.manifest import RunMetadata
 from megalite.config.execution import ParallelConfig
 from megalite.config.flags import REQUIRED, build, flag_name, on_resume
 from megalite.config.job import TOPICS, Config, as_json
 from megalite.config.rules import idle_flags
 
 
-def changed_flags(config: Config, run: RunRecord) -> Iterator[str]:
+def changed_flags(config: Config, run: RunMetadata) -> Iterator[str]:
     """Every flag that is not declared as free or as checked elsewhere, and every flag of the script's own."""
     now = config.stored_flags()
     idle = idle_flags(config, now)
@@ -40,7 +40,7 @@ def changed_flags(config: Config, run: RunRecord) -> Iterator[str]:
                 yield "the script's " + _describe(name, before, value)
 
 
-def changed_joined_samples(config: Config, run: RunRecord) -> str | None:
+def changed_joined_samples(config: Config, run: RunMetadata) -> str | None:
     """For an objective that spans the DP group, whose loss depends on micro-batch x DP."""
     if run.origin != "megalite":
         return None

@@ -17,7 +17,7 @@ from pathlib import Path
 from megalite.checkpoint.faults import exists, is_folder, names_in, sync_folder, write_synced
 from megalite.checkpoint.folder import BESIDE, TRACKER, checkpoint_path
 from megalite.checkpoint.index import INDEX, Row, paginate
-from megalite.checkpoint.manifest import MANIFEST, Manifest, RunRecord
+from megalite.checkpoint.manifest import MANIFEST, Manifest, RunMetadata
 from megalite.checkpoint.shard import Receipt
 from megalite.errors import UserError
 from megalite.fs import retrying
@@ -54,7 +54,11 @@ class Claim:
         return exists(self.draft(iteration)) or exists(self.path / TRACKER)
 
     def publish(
-        self, run: RunRecord, states: Sequence[str], shapes: Mapping[str, tuple[int, ...]], receipts: Iterable[Receipt]
+        self,
+        run: RunMetadata,
+        states: Sequence[str],
+        shapes: Mapping[str, tuple[int, ...]],
+        receipts: Iterable[Receipt],
     ) -> None:
         """Finish a save whose files are on disk. Until the renames, the folder stands for what it did before."""
         iteration, files, rows_of = run.progress.iteration, {}, {name: list[Row]() for name in shapes}

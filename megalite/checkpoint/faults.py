@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from megalite.errors import DamageError, UserError, explain
+from megalite.errors import CorruptCheckpointError, UserError, explain
 from megalite.fs import FileSystemError, refresh, retrying, sync
 
 Result = TypeVar("Result")
@@ -24,14 +24,14 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
-        raise DamageError(f"{path} is missing") from error
+        raise CorruptCheckpointError(f"{path} is missing") from error
     except (IsADirectoryError, NotADirectoryError) as error:
-        raise DamageError(f"{path} is damaged: {error.strerror}") from error
+        raise CorruptCheckpointError(f"{path} is damaged: {error.strerror}") from error
     except OSError as error:
         error.filename = error.filename or str(path)
         raise
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise DamageError(f"{path} is damaged: {str(error)[:200]}") from error
+        raise CorruptCheckpointError(f"{path} is damaged: {str(error)[:200]}") from error
 
 
 # Newer versions of pathlib's exists, is_dir and glob take any I/O error for "not there". A job could then start afresh.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megalite.checkpoint.faults import exists, is_folder, names_in, reading
 from megalite.checkpoint.manifest import MANIFEST
-from megalite.errors import DamageError, UserError, describe
+from megalite.errors import CorruptCheckpointError, UserError, describe
 from megalite.fs import retrying, sync, transient_cause
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -35,7 +35,7 @@ def find_checkpoint(root: Path) -> Path | None:
 
 def recognised(path: Path) -> Path:
     if not _is_checkpoint(path):
-        raise DamageError(f"{path} has no {MANIFEST}, and none of Megatron's files: it is damaged")
+        raise CorruptCheckpointError(f"{path} has no {MANIFEST}, and none of Megatron's files: it is damaged")
     return path
 
 
@@ -56,7 +56,7 @@ def resume_order(
 
     try:
         latest = _latest(root)
-    except DamageError as error:
+    except CorruptCheckpointError as error:
         if not ours:
             raise
         return guess(error, ours)
@@ -78,10 +78,10 @@ def _latest(root: Path) -> Path | None:
     if exists(root / TRACKER):
         text = retrying(lambda: _read_tracker(root), root / TRACKER)
         if text != "release" and not text.isdecimal():
-            raise DamageError(f"{root / TRACKER} should hold an iteration number, not {text[:40]!r}")
+            raise CorruptCheckpointError(f"{root / TRACKER} should hold an iteration number, not {text[:40]!r}")
         path = root / text if text == "release" else checkpoint_path(root, int(text))
         if not is_folder(path):
-            raise DamageError(f"{root / TRACKER} names {path.name}, which is missing")
+            raise CorruptCheckpointError(f"{root / TRACKER} names {path.name}, which is missing")
         return path
     if iterations := saved_iterations(root):  # the first save was cut off just before its tracker
         return checkpoint_path(root, iterations[-1])

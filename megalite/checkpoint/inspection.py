@@ -12,7 +12,7 @@ from typing import Any
 from megalite.checkpoint.base import Checkpoint
 from megalite.checkpoint.folder import find_checkpoint
 from megalite.checkpoint.load import open_checkpoint
-from megalite.checkpoint.manifest import RunRecord
+from megalite.checkpoint.manifest import RunMetadata
 from megalite.checkpoint.tokenizer_flags import stored_tokenizer_flags
 from megalite.config.data import SOURCE_FIELDS, DataConfig, parse_blend
 from megalite.config.flags import build, flag_name
@@ -115,7 +115,7 @@ def step_text(
         yield readable(order[item], tokenizer)
 
 
-def _record_from_flags(run: RunRecord, tokenizer: Tokenizer, paths: Sequence[str]) -> DataRecord:
+def _record_from_flags(run: RunMetadata, tokenizer: Tokenizer, paths: Sequence[str]) -> DataRecord:
     flags = {name: value for name, value in run.flags.items() if value is not None}
     topics = {name: build(topic, flags) for name, topic in TOPICS.items()}
     earlier = earlier_config(run, Config(**topics, world_size=flags.get("world_size", 1)))
@@ -149,7 +149,7 @@ def _find_corpora(streams: Sequence[Stream], paths: Sequence[str], tokenizer: To
     return found
 
 
-def _as_flags(run: RunRecord, names: Sequence[str]) -> str:
+def _as_flags(run: RunMetadata, names: Sequence[str]) -> str:
     words = []
     for name in names:
         if (value := run.flags.get(name)) is not None and value is not False and value != []:

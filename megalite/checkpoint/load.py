@@ -8,7 +8,7 @@ from megalite.checkpoint.faults import exists
 from megalite.checkpoint.manifest import MANIFEST
 from megalite.checkpoint.megatron.reader import MegatronCheckpoint
 from megalite.checkpoint.native import NativeCheckpoint
-from megalite.core.comm import Group, together
+from megalite.core.comm import Group, all_ranks_or_raise
 from megalite.core.zero.store import ParameterStore
 from megalite.errors import UserError
 from megalite.fs import retrying
@@ -34,10 +34,10 @@ def load_checkpoint(
             raise UserError(f"{name} is {stored} in {source.path}, but {wanted} in this model")
 
     def fill() -> None:
-        for pieces in zip(*map(store.pieces, states), strict=True):  # a box's states lie together
+        for pieces in zip(*map(store.local_shards, states), strict=True):  # a box's states lie together
             for state, piece in zip(states, pieces, strict=True):
                 if piece.spec.name in theirs:
                     piece.values.copy_(source.read(state, piece.spec.name, piece.box))
 
-    together(world, fill)
-    store.publish_weights()
+    all_ranks_or_raise(world, fill)
+    store.copy_main_to_model()

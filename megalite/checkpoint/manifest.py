@@ -13,7 +13,7 @@ from megalite.checkpoint.faults import reading
 from megalite.checkpoint.index import Page, StoredBox, box_within, counts, stored_box
 from megalite.config.job import FLAG_FIELDS
 from megalite.core.sharding import Box
-from megalite.core.train_state import LossScale, Progress
+from megalite.core.train_state import LossScale, TrainState
 from megalite.errors import UserError
 from megalite.fs import FileSystemError, retrying
 
@@ -23,7 +23,7 @@ _MOST_BYTES = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunRecord:
+class RunMetadata:
     """What the run that wrote a checkpoint was."""
 
     flags: dict[str, Any]  # by field name
@@ -31,7 +31,7 @@ class RunRecord:
     tokenizer: str  # a hash of its content; empty if that is not known
     schedule: dict[str, Any]  # of the learning rate and the weight decay, in samples
     train_samples: int
-    progress: Progress
+    progress: TrainState
     origin: str = "megalite"  # or "megatron" or "huggingface": who trained these very weights
     data: dict[str, Any] | None = None  # how its samples were laid out; None if only the flags say
     lineage: str = ""  # drawn when a run starts and kept by its resumes, since a folder may hold several runs
@@ -42,7 +42,7 @@ class RunRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    run: RunRecord
+    run: RunMetadata
     states: list[str]  # "weight", and the optimizer's moments
     shapes: dict[str, tuple[int, ...]]
     files: dict[str, tuple[int, ...]]  # the size and the header's checksum; neither in version 1
@@ -71,7 +71,7 @@ def read_manifest(folder: Path) -> Manifest:
         content = _unsealed(path)
         run, states = content["run"], content["states"]
         scale = run["progress"]["loss_scale"]
-        progress = _record(Progress, run["progress"] | {"loss_scale": scale and _record(LossScale, scale)})
+        progress = _record(TrainState, run["progress"] | {"loss_scale": scale and _record(LossScale, scale)})
         if (named := re.fullmatch(r"iter_(\d+)(\.megalite)?", folder.name)) and int(named[1]) != progress.iteration:
             raise ValueError(f"it is that of iteration {progress.iteration}")
         if states[:1] != ["weight"] or len({state for state in states if isinstance(state, str)}) != len(states):
@@ -83,10 +83,10 @@ def read_manifest(folder: Path) -> Manifest:
             raise ValueError("it names a file that is not a checkpoint's")
         if content["version"] < 3:
             run |= _split_flags(run["flags"])
-        return Manifest(run=_record(RunRecord, run | {"progress": progress}), states=states, shapes=shapes, **tables)
+        return Manifest(run=_record(RunMetadata, run | {"progress": progress}), states=states, shapes=shapes, **tables)
 
 
-def stored_run(folder: Path) -> RunRecord | None:
+def stored_run(folder: Path) -> RunMetadata | None:
     """None if the checkpoint is not megalite's, or its manifest is damaged. An I/O error is neither."""
     try:
         return retrying(lambda: read_manifest(folder), folder).run
@@ -149,7 +149,7 @@ def _record(kind: Any, values: dict[str, Any]) -> Any:
         types = [typing.get_origin(option) or option for option in options]
         types += [int] * (float in types) + [list] * (tuple in types)  # as JSON has them
         if name in values and (
-            type(values[name]) not in types or (kind is Progress and hint is int and values[name] < 0)
+            type(values[name]) not in types or (kind is TrainState and hint is int and values[name] < 0)
         ):
             raise ValueError(f"its {name} is {values[name]!r}")
     return kind(**values)

@@ -14,7 +14,7 @@ from megalite.checkpoint.index import INDEX, StoredBox, read_page
 from megalite.checkpoint.manifest import MANIFEST, read_manifest
 from megalite.checkpoint.shard import ShardReader, check_header, raw_bytes
 from megalite.core.sharding import Box
-from megalite.errors import DamageError
+from megalite.errors import CorruptCheckpointError
 from megalite.fs import retrying
 
 
@@ -26,7 +26,7 @@ class NativeCheckpoint:
         self._manifest = manifest = read_manifest(path)
         self.path, self.run, self.states, self.shapes = path, manifest.run, manifest.states, manifest.shapes
         if missing := manifest.files.keys() - os.listdir(path):  # one call, however many ranks there were
-            raise DamageError(f"{path / min(missing)} is missing")
+            raise CorruptCheckpointError(f"{path / min(missing)} is missing")
         with reading(path / INDEX):
             if manifest.pages and (size := (path / INDEX).stat().st_size) != manifest.index_size:
                 raise ValueError(f"it has {size:,} bytes, and {MANIFEST} says {manifest.index_size:,}")
@@ -42,7 +42,7 @@ class NativeCheckpoint:
     def read(self, state: str, name: str, box: Box) -> Tensor:
         boxes = self.boxes(name, box)
         overlaps = [stored.box.intersect(box) for stored in boxes]
-        gaps = DamageError(f"{self.path / MANIFEST} is damaged: its boxes do not cover {name}")
+        gaps = CorruptCheckpointError(f"{self.path / MANIFEST} is damaged: its boxes do not cover {name}")
         if not boxes or sum(overlap.numel for overlap in overlaps) != box.numel:
             raise gaps
         # Read before anything is allocated, so that sizes are ones that the files really have.

@@ -8,8 +8,8 @@ from typing import Any
 from megalite.checkpoint.base import Checkpoint
 from megalite.checkpoint.changed_flags import changed_flags
 from megalite.checkpoint.compatibility import check_supported
-from megalite.checkpoint.manifest import RunRecord
-from megalite.checkpoint.search import Origin, find_origin
+from megalite.checkpoint.manifest import RunMetadata
+from megalite.checkpoint.search import ResumeSource, find_resume_source
 from megalite.checkpoint.tokenizer_flags import load_tokenizer, original_paths, stored_tokenizer_flags
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.config.flags import build, refuse
@@ -25,23 +25,23 @@ _LAYOUT_FLAGS = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Beginning:
+class ResolvedJob:
     """A job as its checkpoint completes it."""
 
     config: Config
-    origin: Origin | None
+    source: ResumeSource | None
     tokenizer: Tokenizer | None
     tokenizer_files: Mapping[str, bytes]
     vocab_size: int
 
     @property
-    def resumed(self) -> RunRecord | None:
-        return self.origin.checkpoint.run if self.origin and self.origin.resumes else None
+    def resumed(self) -> RunMetadata | None:
+        return self.source.checkpoint.run if self.source and self.source.resumes else None
 
 
-def begin(
-    config: Config, origin: Origin | None, report: Report, *, own_data: bool, world: Group | None = None
-) -> Beginning:
+def resolve_job(
+    config: Config, origin: ResumeSource | None, report: Report, *, own_data: bool, world: Group | None = None
+) -> ResolvedJob:
     """A checkpoint's vocabulary and end-of-document id stand, unless flags name others. All of `world` call this."""
     checkpoint = origin.checkpoint if origin else None
     if origin and origin.damaged and config.checkpoint.use_checkpoint_args:
@@ -70,13 +70,13 @@ def begin(
         )
     if vocab_size < ids:
         raise UserError(f"--padded-vocab-size {vocab_size} is less than the tokenizer's {ids} ids")
-    job = Beginning(config=config, origin=origin, tokenizer=tokenizer, tokenizer_files=files, vocab_size=vocab_size)
+    job = ResolvedJob(config=config, source=origin, tokenizer=tokenizer, tokenizer_files=files, vocab_size=vocab_size)
     if checkpoint:
         _check_fits(job, checkpoint.run, report)
     return job
 
 
-def _inherit_end_id(config: Config, run: RunRecord, report: Report) -> Config:
+def _inherit_end_id(config: Config, run: RunMetadata, report: Report) -> Config:
     """Releases of Megatron give the same tokenizer flags different end-of-document ids."""
     flags, stored = config.tokenizer, build(TokenizerConfig, run.flags)
     if flags.tokenizer_type != stored.tokenizer_type:
@@ -92,7 +92,7 @@ def _inherit_end_id(config: Config, run: RunRecord, report: Report) -> Config:
 
 def flags_from_checkpoint(given: Mapping[str, Any]) -> dict[str, Any]:
     """What --use-checkpoint-args adds to the flags that were given."""
-    if not (origin := find_origin(build(CheckpointConfig, given))):
+    if not (origin := find_resume_source(build(CheckpointConfig, given))):
         raise UserError("--use-checkpoint-args needs a checkpoint in --load or --pretrained-checkpoint")
     return {name: value for name, value in _inherited(origin.checkpoint, given).items() if value is not None}
 
@@ -116,7 +116,7 @@ def _inherit_again(config: Config, checkpoint: Checkpoint) -> Config:
     return config
 
 
-def _check_fits(job: Beginning, run: RunRecord, report: Report) -> None:
+def _check_fits(job: ResolvedJob, run: RunMetadata, report: Report) -> None:
     model, stored_model = job.config.model, build(ModelConfig, run.flags)
     stored = stored_model.architecture() | {"the vocabulary": run.vocab_size}
     given = model.architecture() | {"the vocabulary": job.vocab_size}

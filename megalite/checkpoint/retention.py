@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from megalite.checkpoint.folder import checkpoint_path, saved_iterations
 from megalite.checkpoint.index import INDEX
-from megalite.checkpoint.manifest import MANIFEST, RunRecord, read_manifest
+from megalite.checkpoint.manifest import MANIFEST, RunMetadata, read_manifest
 from megalite.checkpoint.tokenizer import TOKENIZER_FOLDER
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.errors import UserError
@@ -26,7 +26,7 @@ class Retention:
         self._damaged = {path.name for path in damaged if path.parent.resolve() == root.resolve()}
         self._known: dict[int, _Provenance] = {}
 
-    def expired(self, published: RunRecord) -> Iterator[Path]:
+    def expired(self, published: RunMetadata) -> Iterator[Path]:
         """Only earlier ones. Those that are damaged, or are not purely this run's, neither go nor count."""
         keep_last, interval = self._flags.keep_last_checkpoints, self._flags.save_retain_interval
         if not (keep_last or interval):

@@ -19,10 +19,10 @@ from torch import Tensor
 
 from megalite.checkpoint import faults
 from megalite.checkpoint.claim import Claim
-from megalite.checkpoint.manifest import RunRecord
+from megalite.checkpoint.manifest import RunMetadata
 from megalite.checkpoint.shard import Part, Receipt, write_shard
 from megalite.checkpoint.tokenizer import write_tokenizer
-from megalite.core.comm import Group, together
+from megalite.core.comm import Group, all_ranks_or_raise
 from megalite.core.zero.offload import pinned_zeros
 from megalite.core.zero.store import ParameterStore
 from megalite.errors import UserError
@@ -31,7 +31,7 @@ from megalite.fs import refresh, retrying
 
 def owned_parts(store: ParameterStore, states: Sequence[str]) -> list[Part]:
     """Views of the live state."""
-    boxes = zip(*(store.pieces(state, owned_only=True) for state in states), strict=True)
+    boxes = zip(*(store.local_shards(state, owned_only=True) for state in states), strict=True)
     return [Part(pieces[0].spec.name, pieces[0].box, [piece.values for piece in pieces]) for pieces in boxes]
 
 
@@ -63,7 +63,7 @@ class Save:
     def __init__(
         self,
         claim: Claim,
-        run: RunRecord,
+        run: RunMetadata,
         states: Sequence[str],
         shapes: Mapping[str, tuple[int, ...]],
         parts: Sequence[Part],
@@ -106,10 +106,10 @@ class Save:
         """Collective: return once it is published, or fail on all ranks."""
         self._written.wait()
         try:
-            together(self._world, self._raise_error)
+            all_ranks_or_raise(self._world, self._raise_error)
             self._limit(faults.PATIENCE)
             self._thread.join()
-            together(self._world, self._raise_error)
+            all_ranks_or_raise(self._world, self._raise_error)
         except UserError:
             self._limit(-1)
             self._thread.join()

@@ -11,21 +11,21 @@ import torch
 
 from megalite.checkpoint import faults
 from megalite.checkpoint.claim import Claim
-from megalite.checkpoint.manifest import RunRecord
-from megalite.checkpoint.origin import Beginning
+from megalite.checkpoint.manifest import RunMetadata
+from megalite.checkpoint.origin import ResolvedJob
 from megalite.checkpoint.retention import Retention
 from megalite.checkpoint.save import Save, Snapshot, owned_parts
 from megalite.checkpoint.tokenizer import tokenizer_checksums
-from megalite.core.comm import Group, together
-from megalite.core.train_state import Progress
+from megalite.core.comm import Group, all_ranks_or_raise
+from megalite.core.train_state import TrainState
 from megalite.core.zero.store import ParameterStore
 from megalite.errors import PeerError, Report, UserError, describe
 
 _SECONDS_FOR_A_LOST_RANK = 5  # it may have left its receipt, and it will not if it has not
 
 
-class Saver:
-    def __init__(self, job: Beginning, store: ParameterStore, world: Group, report: Report) -> None:
+class CheckpointSaver:
+    def __init__(self, job: ResolvedJob, store: ParameterStore, world: Group, report: Report) -> None:
         self._job, self._store, self._report = job, store, report
         self._flags, self._world = job.config.checkpoint, world
         self._claim: Claim | None = None
@@ -46,21 +46,21 @@ class Saver:
         if self._claim is None:
             assert self._flags.save is not None
             root, world = Path(self._flags.save), self._world
-            path = root / together(world, lambda: "" if world.index else Claim.take(root).path.name)[0]
-            together(world, lambda: bool(faults.patiently(path.stat, root)))
+            path = root / all_ranks_or_raise(world, lambda: "" if world.index else Claim.take(root).path.name)[0]
+            all_ranks_or_raise(world, lambda: bool(faults.patiently(path.stat, root)))
             self._claim = Claim(path)
         return self._claim
 
     def start(
         self,
-        progress: Progress,
+        progress: TrainState,
         *,
         optimizer_states: Sequence[str],
         schedule: dict[str, Any],
         modifications: list[str],
         data: dict[str, Any] | None,
     ) -> None:
-        """The last three go into the `RunRecord` as they are."""
+        """The last three go into the `RunMetadata` as they are."""
         self.finish()
         claim = self.claim()
         self._store.check_replicas(progress.iteration)
@@ -106,10 +106,10 @@ class Saver:
             save.drain(_SECONDS_FOR_A_LOST_RANK if isinstance(cause, PeerError) else faults.PATIENCE)
 
     def _record(
-        self, progress: Progress, schedule: dict[str, Any], modifications: list[str], data: dict[str, Any] | None
-    ) -> RunRecord:
+        self, progress: TrainState, schedule: dict[str, Any], modifications: list[str], data: dict[str, Any] | None
+    ) -> RunMetadata:
         job, config = self._job, self._job.config
-        return RunRecord(
+        return RunMetadata(
             flags=config.stored_flags(),
             script_flags=config.stored_script_flags(),
             modifications=modifications,
@@ -123,9 +123,9 @@ class Saver:
             lineage=self._lineage,
         )
 
-    def _thin_out(self, claim: Claim, published: RunRecord) -> None:
+    def _thin_out(self, claim: Claim, published: RunMetadata) -> None:
         if self._retention is None:
-            damaged = [Path(path) for path in self._job.origin.damaged] if self._job.origin else []
+            damaged = [Path(path) for path in self._job.source.damaged] if self._job.source else []
             self._retention = Retention(claim.root, self._flags, damaged)
         for path in self._retention.expired(published):
             try:

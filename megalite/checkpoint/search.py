@@ -13,44 +13,46 @@ from megalite.checkpoint.load import open_checkpoint
 from megalite.checkpoint.manifest import stored_run
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.config.flags import listed
-from megalite.core.comm import Group, together
-from megalite.errors import DamageError, UserError
+from megalite.core.comm import Group, all_ranks_or_raise
+from megalite.errors import CorruptCheckpointError, UserError
 from megalite.fs import FileSystemError
 
 Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Origin:
+class ResumeSource:
     checkpoint: Checkpoint
     folder: str  # as the flag named it
     resumes: bool  # or else only the weights are taken
     damaged: Mapping[str, str]  # the newer checkpoints, by path, with what is wrong with each
 
 
-def agree_on_origin(flags: CheckpointConfig, world: Group, damaged: Mapping[str, str], warn: Warn) -> Origin | None:
+def agree_on_resume_source(
+    flags: CheckpointConfig, world: Group, damaged: Mapping[str, str], warn: Warn
+) -> ResumeSource | None:
     """The first rank chooses, since nodes can see a folder as it was at different times."""
     origin = None
 
     def choose() -> Any:
         nonlocal origin
-        origin = None if world.index else find_origin(flags, damaged, warn)
+        origin = None if world.index else find_resume_source(flags, damaged, warn)
         return origin and (str(origin.checkpoint.path), origin.folder, origin.resumes, origin.damaged)
 
     def follow() -> None:
         nonlocal origin
         path = Path(choice[0])
-        origin = origin or Origin(patiently(lambda: open_checkpoint(folder.recognised(path)), path), *choice[1:])
+        origin = origin or ResumeSource(patiently(lambda: open_checkpoint(folder.recognised(path)), path), *choice[1:])
 
     wanted = flags.load or flags.pretrained_checkpoint or flags.ckpt_step is not None
-    if wanted and (choice := together(world, choose)[0]):
-        together(world, follow)
+    if wanted and (choice := all_ranks_or_raise(world, choose)[0]):
+        all_ranks_or_raise(world, follow)
     return origin
 
 
-def find_origin(
+def find_resume_source(
     flags: CheckpointConfig, damaged: Mapping[str, str] | None = None, warn: Warn = lambda line: None
-) -> Origin | None:
+) -> ResumeSource | None:
     """`damaged` are the checkpoints that have failed to load so far."""
     same_folder = bool(flags.load and flags.save and os.path.realpath(flags.load) == os.path.realpath(flags.save))
 
@@ -100,7 +102,7 @@ def _search(
     known: Mapping[str, str],
     warn: Warn,
     preferred: Callable[[Path], bool],
-) -> Origin | None:
+) -> ResumeSource | None:
     """None only if `root` has never held a checkpoint."""
     notes: list[str] = []
     paths, damaged = folder.resume_order(Path(root), notes.append, preferred), dict(known)
@@ -120,7 +122,7 @@ def _search(
         except FileSystemError:
             raise
         except UserError as error:
-            if not (damaged or isinstance(error, DamageError)):
+            if not (damaged or isinstance(error, CorruptCheckpointError)):
                 raise
             damaged[str(path)] = str(error)
             continue
@@ -129,7 +131,7 @@ def _search(
             continue
         for note in [*notes, *(f"{problem}; falling back to {path.name}" for problem in damaged.values())]:
             warn(f"warning: {note}")
-        return Origin(checkpoint, root, resumes(checkpoint), damaged)
+        return ResumeSource(checkpoint, root, resumes(checkpoint), damaged)
     advice = "restore it" + (", or choose another --ckpt-step" if step is not None else "")
     reason = "" if step is not None else f"{root} has no earlier checkpoint to resume from: "
     raise UserError(f"{listed([*notes, *damaged.values()])}\n{reason}{advice}")

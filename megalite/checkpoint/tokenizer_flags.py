@@ -12,9 +12,9 @@ from megalite.checkpoint.base import Checkpoint
 from megalite.checkpoint.tokenizer import TOKENIZER_FOLDER, carried_tokenizer
 from megalite.config.flags import build
 from megalite.config.tokenizer import TokenizerConfig
-from megalite.core.comm import Group, together
+from megalite.core.comm import Group, all_ranks_or_raise
 from megalite.data.tokenizer import Tokenizer, build_tokenizer, tokenizer_files, with_files_in
-from megalite.errors import DamageError
+from megalite.errors import CorruptCheckpointError
 
 _PATH_FIELDS = ("tokenizer_model", "vocab_file", "merge_file")
 
@@ -30,7 +30,7 @@ def stored_tokenizer_flags(checkpoint: Checkpoint, given: Mapping[str, Any]) -> 
         return stored | {name: getattr(carried, name) for name in _PATH_FIELDS}
     paths = [stored[name] for name in _PATH_FIELDS if stored.get(name) and name not in given]
     if checkpoint.run.tokenizer_files and not all(Path(path).exists() for path in paths):
-        raise DamageError(
+        raise CorruptCheckpointError(
             f"{checkpoint.path / TOKENIZER_FOLDER} is damaged or missing, and {paths[0]} is not here; "
             "give the tokenizer's flags"
         )
@@ -63,7 +63,7 @@ def load_tokenizer(
             tokenizer, files = _read(config, checkpoint)
         return {name: len(content) for name, content in files.items()}
 
-    sizes = together(world, read_on_first_rank)[0]
+    sizes = all_ranks_or_raise(world, read_on_first_rank)[0]
     files = {name: _broadcast(files.get(name), size, world) for name, size in sizes.items()}
     return tokenizer or _build_from(files, config), files
 

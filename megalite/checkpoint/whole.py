@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megalite.checkpoint.claim import Claim
 from megalite.checkpoint.folder import check_file_system
-from megalite.checkpoint.manifest import RunRecord
+from megalite.checkpoint.manifest import RunMetadata
 from megalite.checkpoint.shard import Part, write_shard
 from megalite.checkpoint.tokenizer import write_tokenizer
 from megalite.core.sharding import Box
@@ -32,7 +32,7 @@ def plan_shards(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
 
 def save_whole_tensors(
     root: Path,
-    run: RunRecord,
+    run: RunMetadata,
     shards: Sequence[Sequence[str]],
     make: Callable[[str], Tensor],
     tokenizer_files: Mapping[str, bytes],

@@ -19,7 +19,7 @@ from megalite.core.comm import Group
 from megalite.core.kernels.backends import Kernels, Packages
 from megalite.core.mpu import MPU
 from megalite.errors import UserError
-from megalite.streams import say
+from megalite.streams import print_line
 
 _PACKAGES = ("triton", "flash-attn", "apex", "tensorboard", "wandb", "transformers")
 _SLOW = 0.7  # of the median rank's speed
@@ -33,7 +33,7 @@ def examine(mpu: MPU, compute: ComputeConfig, matmul_size: int | None, megabytes
         own["speeds"] |= _message_speeds(world, megabytes or (256 if on_gpu else 4))
     ranks = world.gather_json(own)
     if mpu.rank == 0:
-        say("\n".join(describe(ranks)))
+        print_line("\n".join(describe(ranks)))
 
 
 def describe(ranks: Sequence[Mapping[str, Any]]) -> Iterator[str]:
@@ -71,7 +71,7 @@ def check_gpus() -> None:
     try:
         has_gpus()
     except UserError:
-        say("\n".join(f"{name:<15}{version}" for name, version in _versions().items()))
+        print_line("\n".join(f"{name:<15}{version}" for name, version in _versions().items()))
         raise
 
 

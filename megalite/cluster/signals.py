@@ -14,7 +14,7 @@ from megalite.errors import UserError
 from megalite.streams import dropping_failed_writes, write_to_stderr
 
 
-class Request(enum.Enum):
+class ControlRequest(enum.Enum):
     """All but SAVE stop the run, and their values are what --status-file gives as the reason."""
 
     INTERRUPT = "interrupt"
@@ -25,42 +25,42 @@ class Request(enum.Enum):
     SAVE = "save"
 
 
-class Requests:
+class RequestMonitor:
     """Those of one rank. Only the first rank looks at the clock and at files."""
 
     def __init__(self, config: Config, first: bool) -> None:
         self._flags, self._first, self._started = config.run, first, time.monotonic()
-        self._signalled: set[Request] = set()
+        self._signalled: set[ControlRequest] = set()
         self.caught_signals: set[int] = set()  # those that are requests at present
         self._saves = bool(config.checkpoint.save)
-        self._triggers: dict[Request, Path] = {}
+        self._triggers: dict[ControlRequest, Path] = {}
         if first and (folder := config.run.trigger_path or config.checkpoint.save):
-            self._triggers = {Request.TRIGGER: Path(folder, "exit"), Request.SAVE: Path(folder, "save")}
+            self._triggers = {ControlRequest.TRIGGER: Path(folder, "exit"), ControlRequest.SAVE: Path(folder, "save")}
 
     @property
     def minutes(self) -> float:
         return (time.monotonic() - self._started) / 60
 
-    def pending(self) -> set[Request]:
+    def pending(self) -> set[ControlRequest]:
         requests = self._signalled | {request for request, path in self._triggers.items() if os.path.isfile(path)}
         if self._first and (limit := self._flags.exit_duration_in_mins) and self.minutes > limit:
-            requests.add(Request.DURATION)
+            requests.add(ControlRequest.DURATION)
         return requests
 
-    def wording(self, stop: Request | None) -> str | None:
+    def wording(self, stop: ControlRequest | None) -> str | None:
         """Megatron's, where it has one."""
-        if stop is Request.SIGNAL and self._flags.stop_signal:
+        if stop is ControlRequest.SIGNAL and self._flags.stop_signal:
             return f"after receiving {self._flags.stop_signal.name}."
-        if stop is Request.DURATION:
+        if stop is ControlRequest.DURATION:
             return f"after {self.minutes:.1f} minutes"
         wordings = {
-            Request.INTERRUPT: "after Ctrl-C",
-            Request.TRIGGER: "because of the file exit",
-            Request.HANGUP: "because its terminal or the reader of its log has gone",
+            ControlRequest.INTERRUPT: "after Ctrl-C",
+            ControlRequest.TRIGGER: "because of the file exit",
+            ControlRequest.HANGUP: "because its terminal or the reader of its log has gone",
         }
         return wordings.get(stop) if stop else None
 
-    def remove_triggers(self, served: Collection[Request]) -> None:
+    def remove_triggers(self, served: Collection[ControlRequest]) -> None:
         for request in self._triggers.keys() & served:
             self._triggers[request].unlink(missing_ok=True)
 
@@ -71,7 +71,9 @@ class Requests:
 
     @contextmanager
     def catching_exit_signal(self) -> Iterator[None]:
-        with self._catching(self._flags.stop_signal if self._flags.exit_signal_handler else None, Request.SIGNAL):
+        with self._catching(
+            self._flags.stop_signal if self._flags.exit_signal_handler else None, ControlRequest.SIGNAL
+        ):
             yield
 
     @contextmanager
@@ -82,7 +84,7 @@ class Requests:
         def note(error: OSError) -> None:
             nonlocal warned
             if isinstance(error, ConnectionError):
-                self._signalled.add(Request.HANGUP)
+                self._signalled.add(ControlRequest.HANGUP)
             elif not warned:
                 warned = True
                 write_to_stderr(f"megalite: warning: the log cannot be written ({error.strerror}); training goes on\n")
@@ -96,13 +98,13 @@ class Requests:
         ctrl_c = self._saves and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         hangup = self._saves and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL
         with (
-            self._catching(signal.SIGINT if ctrl_c else None, Request.INTERRUPT),
-            self._catching(signal.SIGHUP if hangup else None, Request.HANGUP),
+            self._catching(signal.SIGINT if ctrl_c else None, ControlRequest.INTERRUPT),
+            self._catching(signal.SIGHUP if hangup else None, ControlRequest.HANGUP),
         ):
             yield
 
     @contextmanager
-    def _catching(self, number: int | None, request: Request) -> Iterator[None]:
+    def _catching(self, number: int | None, request: ControlRequest) -> Iterator[None]:
         if number is None or threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -110,7 +112,7 @@ class Requests:
 
         def note(*_: object) -> None:
             nonlocal received
-            if request is Request.INTERRUPT:
+            if request is ControlRequest.INTERRUPT:
                 if received:
                     raise KeyboardInterrupt
                 if self._first:

@@ -19,13 +19,13 @@ def main(argv: Sequence[str]) -> None:
     config = parse_job([*argv, "--dry-run"], stored_flags=stored_flags)
 
     # Imported late, so that --help and flag errors come at once.
-    from megalite.checkpoint.origin import begin
-    from megalite.checkpoint.search import find_origin
+    from megalite.checkpoint.origin import resolve_job
+    from megalite.checkpoint.search import find_resume_source
     from megalite.data.job_data import build_indices
     from megalite.fs import terminating_like_ctrl_c
-    from megalite.streams import say
+    from megalite.streams import print_line
 
-    job = begin(config, find_origin(config.checkpoint, warn=say), say, own_data=False)
+    job = resolve_job(config, find_resume_source(config.checkpoint, warn=print_line), print_line, own_data=False)
     assert job.tokenizer is not None
     with terminating_like_ctrl_c():
-        build_indices(job.config, job.tokenizer, job.vocab_size, job.resumed, say)
+        build_indices(job.config, job.tokenizer, job.vocab_size, job.resumed, print_line)

@@ -70,10 +70,10 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _vocab_size(config: Config) -> int:
-    from megalite.checkpoint.origin import begin
+    from megalite.checkpoint.origin import resolve_job
 
     if config.model.padded_vocab_size:
         return config.model.padded_vocab_size
-    if not (size := begin(config, None, print, own_data=True).vocab_size):
+    if not (size := resolve_job(config, None, print, own_data=True).vocab_size):
         raise UserError("the model needs a vocabulary: give --vocab-size, or the tokenizer's flags")
     return size

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from megalite.cluster.env import LOCAL_RANK_FLAGS, adopt_launcher
-from megalite.cluster.signals import Requests
+from megalite.cluster.signals import RequestMonitor
 from megalite.config.parsing import ExtraFlags, parse_job
 from megalite.errors import reported_errors
 from megalite.training.recipe import Recipe, gpt, next_token_loss
@@ -47,7 +47,7 @@ def pretrain(
 
             verify(config, recipe)
         else:
-            requests = Requests(config, first=int(os.environ.get("RANK", 0)) == 0)
+            requests = RequestMonitor(config, first=int(os.environ.get("RANK", 0)) == 0)
             with requests.surviving_log_errors(), requests.catching_exit_signal():
                 from megalite.cluster.launch import launch
                 from megalite.training.loop import train

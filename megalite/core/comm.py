@@ -17,7 +17,7 @@ from torch import Tensor
 
 from megalite.core.comm_sanitizer import Launch, Monitor, Operation
 from megalite.core.timers import Clock
-from megalite.errors import DamageError, PeerError, UserError, explain
+from megalite.errors import CorruptCheckpointError, PeerError, UserError, explain
 
 Result = TypeVar("Result")
 
@@ -204,7 +204,7 @@ def _guarded(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         raise
 
 
-def together(world: Group, action: Callable[[], Result]) -> list[Result]:
+def all_ranks_or_raise(world: Group, action: Callable[[], Result]) -> list[Result]:
     """Every rank's result, through JSON; or else the same error on every rank. `action` makes no collective call."""
     result, failure = None, None
     try:
@@ -214,10 +214,10 @@ def together(world: Group, action: Callable[[], Result]) -> list[Result]:
     except (UserError, OSError) as error:
         if world.size == 1:
             raise
-        failure = (explain(error), isinstance(error, DamageError))
+        failure = (explain(error), isinstance(error, CorruptCheckpointError))
     outcomes = world.gather_json((result, failure))
     if failures := [(rank, *failure) for rank, (_, failure) in enumerate(outcomes) if failure]:
         rank, message, damage = failures[0]
         who = f"rank {rank}" + (f" and {len(failures) - 1} more" if len(failures) > 1 else "")
-        raise DamageError(message) if damage else UserError(f"{message} ({who})")
+        raise CorruptCheckpointError(message) if damage else UserError(f"{message} ({who})")
     return [result for result, _ in outcomes]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megalite.core.sharding import Piece, boxes_of_range
+from megalite.core.sharding import LocalShard, boxes_of_range
 
 _INIT_CHUNK = 2**18  # elements drawn at a time on a CPU, so that the temporaries stay in cache
 _GPU_INIT_CHUNK = 2**24
@@ -42,7 +42,7 @@ def mix32(x: Tensor) -> Tensor:
     return x ^ _shift_right(x, 16)
 
 
-def initialize(piece: Piece, seed: int) -> None:
+def initialize(piece: LocalShard, seed: int) -> None:
     """Fill a piece with its initial values, which are rounded to fp32 in every precision."""
     spec, device = piece.spec, piece.values.device
     if spec.values is not None:

@@ -150,7 +150,7 @@ def boxes_of_range(block: Box, begin: int, end: int) -> Iterator[Box]:
 
 
 @dataclass(frozen=True)
-class Piece:
+class LocalShard:
     """A box of a logical tensor, and a view of the memory that holds it."""
 
     spec: ParamSpec
@@ -158,8 +158,8 @@ class Piece:
     values: Tensor
 
 
-def real_part(spec: ParamSpec, box: Box, values: Tensor) -> Iterator[Piece]:
+def strip_padding(spec: ParamSpec, box: Box, values: Tensor) -> Iterator[LocalShard]:
     """The piece of a box that is not padding, if there is one."""
     real = box.intersect(spec.box)
     if real.numel:
-        yield Piece(spec, real, values[real.within(box)])
+        yield LocalShard(spec, real, values[real.within(box)])

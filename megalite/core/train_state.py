@@ -28,7 +28,7 @@ class LossScale:
 
 
 @dataclass(kw_only=True)
-class Progress:
+class TrainState:
     """With the weights and moments, all the state of a run. Randomness and data order follow from it."""
 
     iteration: int = 0

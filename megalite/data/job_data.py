@@ -15,7 +15,7 @@ import torch
 from megalite.cluster.device import local_rank
 from megalite.config.flags import refuse
 from megalite.config.job import Config
-from megalite.core.comm import Group, together
+from megalite.core.comm import Group, all_ranks_or_raise
 from megalite.core.mpu import MPU
 from megalite.data.batches import BatchLoader, Collator, Dataset, reader_thread
 from megalite.data.heartbeat import Heartbeat
@@ -32,7 +32,7 @@ from megalite.data.tokenizer import Tokenizer
 from megalite.errors import Report, UserError, some_of
 
 if TYPE_CHECKING:
-    from megalite.checkpoint.manifest import RunRecord
+    from megalite.checkpoint.manifest import RunMetadata
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ class JobData:
     valid: BatchLoader | None
     test: BatchLoader | None
     valid_by_corpus: dict[str, BatchLoader]  # with --eval-per-corpus
-    record: dict[str, Any] | None  # for `RunRecord.data`
+    record: dict[str, Any] | None  # for `RunMetadata.data`
     files: Sequence[DataFile] = ()  # the same on every rank
 
     def check_files(self, world: Group, report: Report) -> None:
@@ -61,7 +61,7 @@ class JobData:
         if not self.files:
             return
         paths_by_event = defaultdict(list)
-        for events in together(world, check):
+        for events in all_ranks_or_raise(world, check):
             for path, event in events:
                 paths_by_event[event].append(path)
         for event, paths in paths_by_event.items():
@@ -79,7 +79,7 @@ def open_data(
     tokenizer: Tokenizer | None,
     vocab_size: int,
     user_datasets: Callable[[tuple[int, int, int]], Any] | None,
-    resumed: RunRecord | None,
+    resumed: RunMetadata | None,
     report: Report,
 ) -> JobData:
     """`user_datasets(sizes)` replaces the data flags. `resumed` is the run that this one continues."""
@@ -125,7 +125,7 @@ def open_data(
 
 
 def describe_data(
-    config: Config, tokenizer: Tokenizer, vocab_size: int, resumed: RunRecord | None, report: Report
+    config: Config, tokenizer: Tokenizer, vocab_size: int, resumed: RunMetadata | None, report: Report
 ) -> None:
     """Make the checks of `open_data`, and say what each corpus is to give. It writes nothing and builds no index."""
     Collator(config, tokenizer)
@@ -153,7 +153,7 @@ def describe_data(
 
 
 def build_indices(
-    config: Config, tokenizer: Tokenizer, vocab_size: int, resumed: RunRecord | None, report: Report
+    config: Config, tokenizer: Tokenizer, vocab_size: int, resumed: RunMetadata | None, report: Report
 ) -> None:
     """Fill the cache with what `open_data` would build."""
     position, progress = Position(config, resumed), BuildProgress(report)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from megalite.config.batch_sizes import BatchSizes
 from megalite.config.data import SOURCE_FIELDS
 from megalite.config.job import Config
-from megalite.core.train_state import Progress
+from megalite.core.train_state import TrainState
 from megalite.data.indexed_dataset import IndexedDataset
 from megalite.data.plan import Cycle, Plan
 from megalite.data.planner import Planner
@@ -21,7 +21,7 @@ from megalite.data.splits import Corpora
 from megalite.errors import UserError
 
 if TYPE_CHECKING:
-    from megalite.checkpoint.manifest import RunRecord
+    from megalite.checkpoint.manifest import RunMetadata
 
 VERSION = 1
 _BATCH_FIELDS = ("micro_batch_size", "global_batch_size", "rampup_batch_size", "step_batch_size_schedule")
@@ -54,7 +54,7 @@ class DataRecord:
         paces = (Pace(step, consumed, BatchSizes(*map(tuple, sizes))) for step, consumed, *sizes in content["paces"])
         return cls(tuple(map(Plan.from_json, content["plans"])), tuple(paces))
 
-    def paces_with(self, progress: Progress, sizes: BatchSizes) -> tuple[Pace, ...]:
+    def paces_with(self, progress: TrainState, sizes: BatchSizes) -> tuple[Pace, ...]:
         if self.paces and self.paces[-1].sizes == sizes:
             return self.paces
         return (*self.paces, Pace(progress.iteration, progress.consumed_train_samples, sizes))
@@ -76,7 +76,7 @@ def cycle_of(config: Config, begun: Cycle | None = None) -> Cycle | None:
     return Cycle(sizes[0], sizes[1], not data.no_data_sharding)
 
 
-def earlier_config(run: RunRecord, config: Config) -> Config:
+def earlier_config(run: RunMetadata, config: Config) -> Config:
     """`config` with the flags that ordered the checkpoint's data. One that it does not name is taken as unchanged."""
     flags, fields = run.flags, (*dataclasses.fields(config.data), *dataclasses.fields(config.run))
     defaults = {field.name: field.default for field in fields}
@@ -94,7 +94,7 @@ def earlier_config(run: RunRecord, config: Config) -> Config:
     return config.with_flags(**values | layout | length, cyclic_layout=())
 
 
-def earlier_paces(run: RunRecord, earlier: Config) -> tuple[Pace, ...]:
+def earlier_paces(run: RunMetadata, earlier: Config) -> tuple[Pace, ...]:
     """Empty if the flags do not explain the samples consumed. Megatron ignores --rampup-batch-size from 0.18 on."""
     for sizes in (earlier.batch_sizes, BatchSizes.constant(earlier.global_batch_size)):
         if sizes.samples_after(run.progress.iteration) == run.progress.consumed_train_samples:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from megalite.config.job import Config
-from megalite.core.train_state import Progress
+from megalite.core.train_state import TrainState
 from megalite.data.changes import REPEATS, changed_cycle, cycle_flags, refuse_repeats
 from megalite.data.plan import Phase, Plan
 from megalite.data.planner import check_cycle
@@ -17,15 +17,15 @@ from megalite.data.splits import Corpora
 from megalite.errors import PeerError, UserError
 
 if TYPE_CHECKING:
-    from megalite.checkpoint.manifest import RunRecord
+    from megalite.checkpoint.manifest import RunMetadata
 
 
 class Position:
     """Where each split stands and how far it must reach. The test always starts at 0, so it has no past."""
 
-    def __init__(self, config: Config, resumed: RunRecord | None) -> None:
+    def __init__(self, config: Config, resumed: RunMetadata | None) -> None:
         self._config, self._resumed = config, resumed
-        self._progress = progress = resumed.progress if resumed else Progress()
+        self._progress = progress = resumed.progress if resumed else TrainState()
         self.consumed = (progress.consumed_train_samples, progress.consumed_valid_samples, 0)
         self.needed = _needed(config, progress)
         train, valid, test = map(max, config.split_sizes, self.needed)
@@ -132,7 +132,7 @@ class Position:
         return split > 0 or self._config.data.allow_data_repeats or self._config.run.skip_train
 
 
-def _needed(config: Config, progress: Progress) -> tuple[int, int, int]:
+def _needed(config: Config, progress: TrainState) -> tuple[int, int, int]:
     """The samples of each split that will have been read at the end of the job."""
     run, sizes, consumed = config.run, config.batch_sizes, progress.consumed_train_samples
     last = config.last_iteration(progress.iteration, consumed)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from megalite.checkpoint.folder import TRACKER, checkpoint_path
-from megalite.checkpoint.manifest import RunRecord
+from megalite.checkpoint.manifest import RunMetadata
 from megalite.checkpoint.tokenizer import TOKENIZER_FOLDER, tokenizer_checksums
 from megalite.checkpoint.whole import plan_shards, save_whole_tensors
 from megalite.config.flags import refuse
-from megalite.core.train_state import Progress
+from megalite.core.train_state import TrainState
 from megalite.data.tokenizer import tokenizer_files, with_files_in
 from megalite.data.tokenizer.huggingface import HF_FILES
 from megalite.errors import UserError
@@ -48,14 +48,14 @@ def import_model(
         tokenizer, identity = import_tokenizer(source, model, draft, root, report, wanted=with_tokenizer)
         carried = tokenizer_files(with_files_in(tokenizer, draft / TOKENIZER_FOLDER))
         flags = dataclasses.asdict(model.config) | dataclasses.asdict(tokenizer)
-        run = RunRecord(
+        run = RunMetadata(
             flags=flags | {"seq_length": model.config.max_position_embeddings},
             vocab_size=model.vocab_size,
             tokenizer=identity,
             tokenizer_files=tokenizer_checksums(carried),
             schedule={},
             train_samples=0,
-            progress=Progress(),
+            progress=TrainState(),
             origin="huggingface",
         )
         sizes = {name: math.prod(link.shape) * widest.itemsize for name, link in wanted.items()}

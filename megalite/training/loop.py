@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megalite.cluster.compiler_signals import compilers_shielded_from
 from megalite.cluster.device import peak_flops
-from megalite.cluster.signals import Request, Requests
+from megalite.cluster.signals import ControlRequest, RequestMonitor
 from megalite.config.job import Config
 from megalite.config.model import flops_per_token
 from megalite.core.mpu import MPU
@@ -22,9 +22,9 @@ from megalite.training.schedule_check import RemainingSchedule, check_final_rate
 from megalite.training.startup import Session, start
 
 
-def train(config: Config, mpu: MPU, recipe: Recipe, requests: Requests | None = None) -> None:
+def train(config: Config, mpu: MPU, recipe: Recipe, requests: RequestMonitor | None = None) -> None:
     """Run a job to its end, or until it is to stop."""
-    requests = requests or Requests(config, first=mpu.rank == 0)
+    requests = requests or RequestMonitor(config, first=mpu.rank == 0)
     requests.write_status("running")  # first, or a failed start-up would leave an earlier job's status standing
     session = start(config, mpu, recipe)
     config = session.job.config  # as its checkpoint completes it
@@ -48,9 +48,9 @@ def train(config: Config, mpu: MPU, recipe: Recipe, requests: Requests | None = 
     metrics.close(failed=False)
     session.close()
     if mpu.world.size == 1 and not under_launcher():  # a shell script that runs this should end too
-        if reason == Request.INTERRUPT.value:
+        if reason == ControlRequest.INTERRUPT.value:
             raise KeyboardInterrupt
-        if reason == Request.HANGUP.value:
+        if reason == ControlRequest.HANGUP.value:
             raise BrokenPipeError
 
 
@@ -65,7 +65,7 @@ def _flops_per_token(session: Session) -> int | None:
 
 
 def _run_steps(
-    session: Session, metrics: Metrics, requests: Requests, profiler: Profiler, collector: Collector
+    session: Session, metrics: Metrics, requests: RequestMonitor, profiler: Profiler, collector: Collector
 ) -> str | None:
     """Return why the run stopped early, if it did."""
     trainer, config, progress = session.trainer, session.trainer.config, session.trainer.progress
@@ -84,12 +84,12 @@ def _run_steps(
         session.poll_save()
         if progress.iteration == last_iteration:
             check_final_rate(RemainingSchedule(config, trainer.scheduler, progress), session.report)
-        stop = next((request for request in Request if request in agreed - {Request.SAVE}), None)
+        stop = next((request for request in ControlRequest if request in agreed - {ControlRequest.SAVE}), None)
 
         if due(config.parallel.check_weight_hash_across_dp_replicas_interval):
             trainer.check_weights()
         if due(config.run.eval_interval) and session.data.valid is not None:
-            if stop in (None, Request.DURATION):  # after the others, the job may have only seconds left
+            if stop in (None, ControlRequest.DURATION):  # after the others, the job may have only seconds left
                 _validate(session, metrics)
             progress.consumed_valid_samples += config.run.eval_iters * config.global_batch_size
         collector.after_step(progress.iteration, validated=due(config.run.eval_interval))
@@ -109,7 +109,7 @@ def _run_steps(
     return None
 
 
-def _step(session: Session, metrics: Metrics, requests: Requests, timers: Timers) -> frozenset[Request]:
+def _step(session: Session, metrics: Metrics, requests: RequestMonitor, timers: Timers) -> frozenset[ControlRequest]:
     """Return the requests that all ranks now know of."""
     trainer, progress = session.trainer, session.trainer.progress
     if progress.iteration + 1 in trainer.config.run.iterations_to_skip:

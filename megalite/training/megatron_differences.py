@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from megalite.checkpoint.origin import Beginning
+from megalite.checkpoint.origin import ResolvedJob
 from megalite.config.job import Config
 
 
-def differences(job: Beginning, flags_without_effect: Sequence[str]) -> Iterator[str]:
-    config, origin, tokenizer = job.config, job.origin, job.tokenizer
+def differences(job: ResolvedJob, flags_without_effect: Sequence[str]) -> Iterator[str]:
+    config, origin, tokenizer = job.config, job.source, job.tokenizer
     model, data = config.model, config.data
     drops = bool(model.hidden_dropout or model.attention_dropout)
     if drawn := ["initial weights"] * (not origin) + ["dropout masks"] * drops:

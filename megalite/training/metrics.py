@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 import torch
 
-from megalite.streams import say
+from megalite.streams import print_line
 from megalite.training.dashboards import Dashboards
 from megalite.training.trainer import StepResult, Trainer
 
@@ -22,7 +22,9 @@ class Metrics:
         self._first_iteration, self._last_iteration = trainer.progress.iteration + 1, last_iteration
         self._flops_per_token, self._peak_flops = flops_per_token, peak_flops
         self._prints = trainer.mpu.rank == trainer.mpu.world.size - 1
-        self._dashboards = Dashboards(self._config, say, resumed=self._first_iteration > 1) if self._prints else None
+        self._dashboards = (
+            Dashboards(self._config, print_line, resumed=self._first_iteration > 1) if self._prints else None
+        )
         self._results: list[StepResult] = []  # since the last multiple of the log interval
         self._seconds: list[float] = []  # since the last line
 
@@ -31,9 +33,9 @@ class Metrics:
         self._results.append(result)
         self._seconds.append(seconds)
         if result.fault and self._prints:
-            say(f"step {iteration} is not finite and was skipped: {result.fault}")
+            print_line(f"step {iteration} is not finite and was skipped: {result.fault}")
         if result.spike and self._prints:
-            say(f"step {iteration} is a spike and was skipped: {result.spike}")
+            print_line(f"step {iteration} is a spike and was skipped: {result.spike}")
         logs = iteration % flags.log_interval == 0 or iteration == self._first_iteration
         has_dashboard = bool(flags.tensorboard_dir or flags.wandb_project)
         records = has_dashboard and iteration % flags.tensorboard_log_interval == 0
@@ -48,7 +50,7 @@ class Metrics:
             self._seconds.clear()
             self._record(speed | ({"iteration-time": seconds} if flags.log_timers_to_tensorboard else {}))
             if self._prints:
-                say(self._line(result, seconds, speed, weight_norm))
+                print_line(self._line(result, seconds, speed, weight_norm))
         if iteration % flags.log_interval == 0:
             self._results.clear()
         if iteration == self._first_iteration:
@@ -68,7 +70,7 @@ class Metrics:
                 values[f"{name} {tag} ppl"] = perplexity
         self._record(values)
         if self._prints:
-            say(line if corpus else "\n".join(["-" * (len(line) + 1), line, "-" * (len(line) + 1)]))
+            print_line(line if corpus else "\n".join(["-" * (len(line) + 1), line, "-" * (len(line) + 1)]))
 
     def close(self, *, failed: bool) -> None:
         if self._dashboards:
@@ -136,7 +138,7 @@ class Metrics:
         mpu = self._trainer.mpu
         if mpu.device.type == "cuda" and mpu.dp.index == 0:
             sizes = " | ".join(f"{name}: {size / 2**20:.2f}" for name, size in _gpu_memory().items())
-            say(f"[Rank {mpu.rank}] (after {self._trainer.progress.iteration} iterations) memory (MB) | {sizes}")
+            print_line(f"[Rank {mpu.rank}] (after {self._trainer.progress.iteration} iterations) memory (MB) | {sizes}")
 
 
 def _gpu_memory() -> dict[str, int]:

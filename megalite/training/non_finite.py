@@ -11,7 +11,7 @@ from megalite.core.zero.store import ParameterStore
 _Finding = tuple[list[int], str]  # its place in the order of causes, and what it is
 
 
-def find_origin(probes: Sequence[Probe], units: Sequence[Unit], store: ParameterStore, world: Group) -> str:
+def locate_non_finite(probes: Sequence[Probe], units: Sequence[Unit], store: ParameterStore, world: Group) -> str:
     """All ranks get the same answer."""
     findings = world.gather_json(min(_findings(probes, units, store), default=None))
     if not any(findings):
@@ -26,7 +26,7 @@ def _findings(probes: Sequence[Probe], units: Sequence[Unit], store: ParameterSt
     """A bad weight spoils activations, which spoil what follows in their microbatch, which spoils weight gradients."""
     order = {name: index for index, name in enumerate(store.specs)}
     for state, precedence, sign in (("weight", 0, 1), ("gradient", 2, -1)):
-        for piece in store.pieces(state):
+        for piece in store.local_shards(state):
             if not piece.values.isfinite().all():
                 yield [precedence, sign * order[piece.spec.name]], f"the {state} of {piece.spec.name}"
     names = unit_names(units)

@@ -12,7 +12,7 @@ import torch
 from megalite.config.job import Config
 from megalite.core.mpu import MPU
 from megalite.errors import UserError, describe
-from megalite.streams import say
+from megalite.streams import print_line
 
 _COMPUTE = ("forward", "backward", "weight gradients", "optimizer", "data", "other")
 
@@ -51,7 +51,7 @@ class Timers:
                 times = [rank.get(name, 0) for rank in ranks]
                 figures = "".join(f"{x:>10.1f}" for x in (min(times), statistics.fmean(times), max(times)))
                 lines.append(f"   {name:<24}{figures}  {times.index(max(times))}")
-            say("\n".join(lines))
+            print_line("\n".join(lines))
 
 
 class Profiler:
@@ -81,7 +81,7 @@ class Profiler:
             self._running.stop()
             self._running.export_chrome_trace(str(self._path))
             self._running, self._clock.tracing = None, False
-            say(f"wrote a profile to {self._path}")
+            print_line(f"wrote a profile to {self._path}")
 
 
 class Collector:

@@ -8,11 +8,11 @@ from megalite.checkpoint import folder
 from megalite.checkpoint.changed_flags import changed_joined_samples
 from megalite.checkpoint.compatibility import check_modifications
 from megalite.checkpoint.load import load_checkpoint
-from megalite.checkpoint.origin import Beginning
+from megalite.checkpoint.origin import ResolvedJob
 from megalite.config.flags import flag_name
-from megalite.core.optimizer.lr_scheduler import Scheduler
+from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.core.optimizer.optimizer import MOMENTS
-from megalite.core.train_state import Progress
+from megalite.core.train_state import TrainState
 from megalite.core.units import Objective
 from megalite.errors import Report, UserError
 from megalite.training.schedule_check import RemainingSchedule, check_schedule
@@ -21,13 +21,13 @@ from megalite.training.trainer import Trainer
 _ABOUT_SAVES = ("save_interval", "async_save", "keep_last_checkpoints", "save_retain_interval", "no_save_optim")
 
 
-def check_save_folder(job: Beginning, report: Report, *, dry: bool = False) -> None:
+def check_save_folder(job: ResolvedJob, report: Report, *, dry: bool = False) -> None:
     """For one rank, before anything slow happens."""
     save, start = job.config.checkpoint.save, job.resumed.progress.iteration if job.resumed else 0
     if not save and (idle := [flag_name(name) for name in _ABOUT_SAVES if getattr(job.config.checkpoint, name)]):
         report(f"nothing is saved without --save, so these have no effect: {' '.join(idle)}")
     if save and not job.config.run.skip_train and (later := folder.check_writable(Path(save), start, dry=dry)):
-        elsewhere = not job.origin or Path(job.origin.folder).resolve() != Path(save).resolve()
+        elsewhere = not job.source or Path(job.source.folder).resolve() != Path(save).resolve()
         report(
             f"warning: this run starts at iteration {start}, but --save has checkpoints up to {later[-1]}; "
             "each that a save meets is kept as iter_N.replaced-K"
@@ -36,48 +36,48 @@ def check_save_folder(job: Beginning, report: Report, *, dry: bool = False) -> N
         )
 
 
-def resumes_optimizer(job: Beginning) -> bool:
-    if not (job.origin and (run := job.resumed)) or job.config.run.skip_train:
+def resumes_optimizer(job: ResolvedJob) -> bool:
+    if not (job.source and (run := job.resumed)) or job.config.run.skip_train:
         return False
     # A --no-load-optim that stood beside --finetune all along is about the base, not about a requeue.
-    flags, has_moments = job.config.checkpoint, len(job.origin.checkpoint.states) > 1
+    flags, has_moments = job.config.checkpoint, len(job.source.checkpoint.states) > 1
     requeued = flags.finetune and run.origin == "megalite" and bool(run.flags.get("no_load_optim")) and has_moments
     return requeued or not flags.no_load_optim
 
 
-def check_optimizer(job: Beginning, report: Report) -> None:
+def check_optimizer(job: ResolvedJob, report: Report) -> None:
     name = job.config.optimizer.optimizer
-    if job.origin and resumes_optimizer(job):
-        if not set(MOMENTS[name]) <= set(job.origin.checkpoint.states):
+    if job.source and resumes_optimizer(job):
+        if not set(MOMENTS[name]) <= set(job.source.checkpoint.states):
             raise UserError(f"the checkpoint has no state for --optimizer {name}; add --no-load-optim or --finetune")
     elif job.resumed and not job.config.run.skip_train:
         report("--no-load-optim: the moments, the loss scale and the learning-rate schedule start afresh")
 
 
-def check_remaining_schedule(job: Beginning, report: Report) -> None:
+def check_remaining_schedule(job: ResolvedJob, report: Report) -> None:
     if job.config.run.skip_train:
         return
-    scheduler, progress = scheduler_of(job), job.resumed.progress if job.resumed else Progress()
+    scheduler, progress = scheduler_of(job), job.resumed.progress if job.resumed else TrainState()
     earlier = None
     if not (job.resumed and resumes_optimizer(job)):
         progress = dataclasses.replace(progress, scheduled_samples=0)
-    elif changes := Scheduler.of(job.config).changes_from(job.resumed.schedule):
+    elif changes := LRScheduler.of(job.config).changes_from(job.resumed.schedule):
         earlier = dataclasses.replace(scheduler, **job.resumed.schedule)
         winner = "flags'" if job.config.checkpoint.override_opt_param_scheduler else "checkpoint's"
         report(f"warning: the flags' schedule differs from the checkpoint's ({', '.join(changes)}); the {winner} holds")
     check_schedule(RemainingSchedule(job.config, scheduler, progress, earlier), report)
 
 
-def check_model(job: Beginning, modifications: Sequence[str], objective: Objective, report: Report) -> None:
-    if job.origin:
+def check_model(job: ResolvedJob, modifications: Sequence[str], objective: Objective, report: Report) -> None:
+    if job.source:
         allowed, finetunes = job.config.checkpoint.allow_model_mismatch, not job.resumed
-        check_modifications(job.origin.checkpoint, modifications, report, allow_mismatch=allowed, finetunes=finetunes)
+        check_modifications(job.source.checkpoint, modifications, report, allow_mismatch=allowed, finetunes=finetunes)
     if job.resumed and objective.spans_data_ranks and (change := changed_joined_samples(job.config, job.resumed)):
         report(f"warning: {change}")
 
 
-def scheduler_of(job: Beginning) -> Scheduler:
-    flags, scheduler = job.config.checkpoint, Scheduler.of(job.config)
+def scheduler_of(job: ResolvedJob) -> LRScheduler:
+    flags, scheduler = job.config.checkpoint, LRScheduler.of(job.config)
     stored = job.resumed.schedule if job.resumed and resumes_optimizer(job) else {}
     if flags.use_checkpoint_opt_param_scheduler:
         return dataclasses.replace(scheduler, **stored)
@@ -89,9 +89,9 @@ def scheduler_of(job: Beginning) -> Scheduler:
     return scheduler
 
 
-def restore(trainer: Trainer, job: Beginning, report: Report) -> None:
+def restore(trainer: Trainer, job: ResolvedJob, report: Report) -> None:
     """Give the trainer its first weights, and its state if the run is resumed."""
-    if job.origin is None:
+    if job.source is None:
         if job.config.checkpoint.load:
             report(f"{job.config.checkpoint.load} holds no checkpoint yet; starting from random weights")
         if job.config.checkpoint.finetune:
@@ -99,7 +99,7 @@ def restore(trainer: Trainer, job: Beginning, report: Report) -> None:
         trainer.initialize_weights()
         return
     check_model(job, trainer.modifications, trainer.objective, report)
-    source, states, progress = job.origin.checkpoint, ["weight"], trainer.progress
+    source, states, progress = job.source.checkpoint, ["weight"], trainer.progress
     stored = source.run.progress
     if job.resumed:
         progress.iteration = stored.iteration
@@ -118,4 +118,4 @@ def restore(trainer: Trainer, job: Beginning, report: Report) -> None:
         if progress.loss_scale and stored.loss_scale:
             progress.loss_scale = stored.loss_scale
     load_checkpoint(source, trainer.store, states, trainer.mpu.world, partial=not job.resumed)
-    report(f"  successfully loaded checkpoint from {job.origin.folder} at iteration {progress.iteration}")
+    report(f"  successfully loaded checkpoint from {job.source.folder} at iteration {progress.iteration}")

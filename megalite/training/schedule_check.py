@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass
 
 from megalite.config.job import Config
-from megalite.core.optimizer.lr_scheduler import Scheduler
-from megalite.core.train_state import Progress
+from megalite.core.optimizer.lr_scheduler import LRScheduler
+from megalite.core.train_state import TrainState
 from megalite.errors import Report, UserError
 
 
@@ -15,9 +15,9 @@ class RemainingSchedule:
     """Steps are numbered as in the log. Only those of --iterations-to-skip are taken to be skipped."""
 
     config: Config
-    scheduler: Scheduler
-    progress: Progress
-    earlier: Scheduler | None = None  # the checkpoint's, if the run resumes one
+    scheduler: LRScheduler
+    progress: TrainState
+    earlier: LRScheduler | None = None  # the checkpoint's, if the run resumes one
 
     @property
     def steps(self) -> range:

@@ -9,21 +9,21 @@ from functools import partial
 import torch
 
 from megalite.checkpoint.modifications import union
-from megalite.checkpoint.origin import Beginning, begin
-from megalite.checkpoint.saver import Saver
-from megalite.checkpoint.search import Origin, agree_on_origin
+from megalite.checkpoint.origin import ResolvedJob, resolve_job
+from megalite.checkpoint.saver import CheckpointSaver
+from megalite.checkpoint.search import ResumeSource, agree_on_resume_source
 from megalite.cluster.device import device_name, device_notices
 from megalite.config.job import Config
-from megalite.core.comm import Group, together
+from megalite.core.comm import Group, all_ranks_or_raise
 from megalite.core.kernels.backends import Kernels, keep_freed_memory
 from megalite.core.mpu import MPU
 from megalite.core.pipeline.partition import describe_stages
 from megalite.core.units import Model, Objective, Unit
 from megalite.data.job_data import JobData, open_data
-from megalite.errors import DamageError, Report, UserError
+from megalite.errors import CorruptCheckpointError, Report, UserError
 from megalite.model.block import Block
 from megalite.model.gpt import Embedding
-from megalite.streams import say
+from megalite.streams import print_line
 from megalite.training import restore as checkpointing
 from megalite.training.megatron_differences import differences
 from megalite.training.recipe import Recipe, Setup
@@ -32,11 +32,11 @@ from megalite.training.trainer import Trainer
 
 @dataclass(frozen=True, kw_only=True)
 class Session:
-    job: Beginning
+    job: ResolvedJob
     trainer: Trainer
     kernels: Kernels
     data: JobData
-    saver: Saver
+    saver: CheckpointSaver
     report: Report  # prints on the first rank
 
     def save(self) -> None:
@@ -54,33 +54,33 @@ class Session:
 
     def close(self) -> None:
         self.saver.close()
-        self.trainer.store.settle()
+        self.trainer.store.synchronize()
         self.data.close()
 
 
 def start(config: Config, mpu: MPU, recipe: Recipe, *, quiet: bool = False) -> Session:
     """If a checkpoint proves damaged, all ranks begin again from the one before: the data and flags depend on it."""
-    report = say if mpu.rank == 0 and not quiet else lambda line: None
+    report = print_line if mpu.rank == 0 and not quiet else lambda line: None
     damaged: dict[str, str] = {}
     while True:
-        origin = agree_on_origin(config.checkpoint, mpu.world, damaged, report)
+        origin = agree_on_resume_source(config.checkpoint, mpu.world, damaged, report)
         try:
             return _start_from(origin, config, mpu, recipe, report, quiet)
-        except DamageError as error:
+        except CorruptCheckpointError as error:
             assert origin is not None
             damaged = {**origin.damaged, str(origin.checkpoint.path): str(error)}
         gc.collect()  # the device may have no room for two trainers
 
 
 def _start_from(
-    origin: Origin | None, config: Config, mpu: MPU, recipe: Recipe, report: Report, quiet: bool
+    origin: ResumeSource | None, config: Config, mpu: MPU, recipe: Recipe, report: Report, quiet: bool
 ) -> Session:
     """The data and the folders are looked at before the model is given memory."""
     job = introduce(config, origin, recipe, report, mpu.world)
     config, scheduler = job.config, checkpointing.scheduler_of(job)
     checkpointing.check_optimizer(job, report)
     checkpointing.check_remaining_schedule(job, report)
-    together(mpu.world, lambda: None if mpu.rank else checkpointing.check_save_folder(job, report))
+    all_ranks_or_raise(mpu.world, lambda: None if mpu.rank else checkpointing.check_save_folder(job, report))
     setup = Setup(config, mpu, job.tokenizer, job.vocab_size)
     user_datasets = partial(recipe.dataset, setup) if recipe.dataset else None
     data = open_data(config, mpu, job.tokenizer, job.vocab_size, user_datasets, job.resumed, report)
@@ -92,11 +92,11 @@ def _start_from(
     trainer.modifications = union(mpu.world.gather_json(trainer.modifications))
     if not quiet:
         _describe(trainer, setup.kernels, report)
-    saver = Saver(job, trainer.store, mpu.world, report)
+    saver = CheckpointSaver(job, trainer.store, mpu.world, report)
     session = Session(job=job, trainer=trainer, kernels=setup.kernels, data=data, saver=saver, report=report)
     try:
         checkpointing.restore(trainer, job, report)
-    except DamageError:
+    except CorruptCheckpointError:
         session.close()
         raise
     if config.checkpoint.save and not config.run.skip_train:
@@ -105,11 +105,11 @@ def _start_from(
 
 
 def introduce(
-    config: Config, origin: Origin | None, recipe: Recipe, report: Report, world: Group | None = None
-) -> Beginning:
+    config: Config, origin: ResumeSource | None, recipe: Recipe, report: Report, world: Group | None = None
+) -> ResolvedJob:
     if config.flags_without_effect:
         report(f"flags with no effect here: {' '.join(config.flags_without_effect)}")
-    job = begin(config, origin, report, own_data=recipe.dataset is not None, world=world)
+    job = resolve_job(config, origin, report, own_data=recipe.dataset is not None, world=world)
     if recipe == Recipe():
         for difference in differences(job, config.flags_without_effect):
             report(f"unlike in Megatron: {difference}")
@@ -157,7 +157,7 @@ def _describe(trainer: Trainer, kernels: Kernels, report: Report) -> None:
     if mpu.dp.index == mpu.cp.index == 0:
         held = sum(slot.box.numel for bucket in trainer.store.buckets for slot in bucket.slots)
         place = (mpu.group("row", "tp").index, mpu.pp.index)
-        say(f" > number of parameters on (tensor, pipeline) model parallel rank {place}: {held}")
+        print_line(f" > number of parameters on (tensor, pipeline) model parallel rank {place}: {held}")
 
 
 def _describe_kernels(config: Config, mpu: MPU, kernels: Kernels, report: Report) -> None:

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from megalite.checkpoint.modifications import modifications
-from megalite.checkpoint.saver import Saver
-from megalite.cluster.signals import Request
+from megalite.checkpoint.saver import CheckpointSaver
+from megalite.cluster.signals import ControlRequest
 from megalite.config.job import Config
 from megalite.config.optimizer import OptimizerConfig
 from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
-from megalite.core.optimizer.lr_scheduler import Scheduler
+from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.core.optimizer.optimizer import Optimizer
 from megalite.core.pipeline.executor import Executor
 from megalite.core.pipeline.partition import make_stages
@@ -27,11 +27,11 @@ from megalite.core.pipeline.schedules import forward_schedule, training_schedule
 from megalite.core.pipeline.stage import Outcome, Stage
 from megalite.core.rng import initialize
 from megalite.core.tensor_parallel.activations import StreamCut
-from megalite.core.train_state import LossScale, Progress
+from megalite.core.train_state import LossScale, TrainState
 from megalite.core.units import Context, Microbatch, Model, Objective, Unit
 from megalite.core.zero.store import ParameterStore
 from megalite.errors import UserError
-from megalite.training.non_finite import find_origin
+from megalite.training.non_finite import locate_non_finite
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class StepResult:
     grad_zeros: float | None
     fault: str | None  # where a value that is not finite first appeared
     spike: str | None = None  # how the gradient's norm stands out
-    requests: frozenset[Request] = frozenset()  # those that any rank had
+    requests: frozenset[ControlRequest] = frozenset()  # those that any rank had
 
     @property
     def logged(self) -> dict[str, float]:
@@ -64,7 +64,7 @@ class StepResult:
         return bool(self.fault or self.spike)
 
 
-def note_skip(result: StepResult, progress: Progress, config: OptimizerConfig) -> None:
+def note_skip(result: StepResult, progress: TrainState, config: OptimizerConfig) -> None:
     """Count a step that makes no update, or end the run if it may not be skipped."""
     scale = progress.loss_scale
     remedy = "--loss-scale" if config.loss_scale and result.losses_finite else "--lr"
@@ -88,14 +88,14 @@ def note_skip(result: StepResult, progress: Progress, config: OptimizerConfig) -
 WINDOW = 20  # steps that the mean remembers, and that pass before any is judged
 
 
-def describe_spike(norm: float, progress: Progress, factor: float | None) -> str | None:
+def describe_spike(norm: float, progress: TrainState, factor: float | None) -> str | None:
     mean = progress.mean_grad_norm
     if factor and progress.grad_norms_seen >= WINDOW and norm > factor * mean > 0:
         return f"its gradient norm, {norm:.4g}, is {norm / mean:.1f} times the recent mean"
     return None
 
 
-def note_norm(norm: float, progress: Progress, factor: float) -> None:
+def note_norm(norm: float, progress: TrainState, factor: float) -> None:
     """A spike counts as the limit that it broke: one hardly moves the mean, and a lasting rise is accepted in time."""
     if describe_spike(norm, progress, factor):
         norm = factor * progress.mean_grad_norm
@@ -105,7 +105,7 @@ def note_norm(norm: float, progress: Progress, factor: float) -> None:
 
 # One training step, and evaluation.
 
-OwnRequests = Callable[[], Collection[Request]]
+OwnRequests = Callable[[], Collection[ControlRequest]]
 
 
 class Trainer:
@@ -118,9 +118,9 @@ class Trainer:
         self.stages, ranks = make_stages(config, self.units), config.pipeline_shape.stage_ranks
         self.store = ParameterStore(self.stages, mpu, kernels.dtype, config.parallel, ranks, kernels.matmuls)
         self.optimizer = Optimizer(self.store, config.optimizer, kernels)
-        self.scheduler = Scheduler.of(config)
+        self.scheduler = LRScheduler.of(config)
         dynamic_scale = config.compute.fp16 and config.optimizer.loss_scale is None
-        self.progress = Progress(loss_scale=LossScale.initial(config.optimizer) if dynamic_scale else None)
+        self.progress = TrainState(loss_scale=LossScale.initial(config.optimizer) if dynamic_scale else None)
 
         own_stages = {
             number: Stage(units, self.store, config.compute)
@@ -142,9 +142,9 @@ class Trainer:
         return dynamic.value if dynamic else self.config.optimizer.loss_scale or 1.0
 
     def initialize_weights(self) -> None:
-        for piece in self.store.pieces("weight"):
+        for piece in self.store.local_shards("weight"):
             initialize(piece, self.config.run.seed)
-        self.store.publish_weights()
+        self.store.copy_main_to_model()
 
     def step(self, microbatches: Sequence[Microbatch], own_requests: OwnRequests = tuple) -> StepResult:
         result = self.compute_gradients(microbatches, own_requests)
@@ -160,7 +160,9 @@ class Trainer:
         own_zeros = self.optimizer.owned_gradient_zeros() if count_zeros else torch.zeros_like(own_squares)
         own, tallies = torch.stack([own_squares, own_zeros, *own_losses]), self._own_tallies(outcomes, own_squares)
         pending = own_requests()
-        votes = [own.new_full((1,), request in pending) for request in Request]  # a copy from the host would block
+        votes = [
+            own.new_full((1,), request in pending) for request in ControlRequest
+        ]  # a copy from the host would block
         sizes = [len(own), len(votes), *map(len, tallies.values())]
         totals = self.mpu.world.all_reduce(torch.cat([own, *votes, *tallies.values()])).wait()
         self._tallies = dict(zip(tallies, totals.split(sizes)[2:], strict=True))
@@ -176,9 +178,9 @@ class Trainer:
             figures=_means(figures),
             grad_norm=norm,
             grad_zeros=zeros if count_zeros else None,
-            fault=None if finite else find_origin(probes, self.units, self.store, self.mpu.world),
+            fault=None if finite else locate_non_finite(probes, self.units, self.store, self.mpu.world),
             spike=describe_spike(norm, self.progress, self.config.run.skip_grad_norm_spikes) if finite else None,
-            requests=frozenset(itertools.compress(Request, voted)),
+            requests=frozenset(itertools.compress(ControlRequest, voted)),
         )
 
     def update(self, result: StepResult) -> None:
@@ -216,7 +218,7 @@ class Trainer:
     def check_weights(self) -> None:
         self.store.check_replicas(self.progress.iteration)
 
-    def save(self, saver: Saver, data_record: dict[str, Any] | None) -> None:
+    def save(self, saver: CheckpointSaver, data_record: dict[str, Any] | None) -> None:
         saver.start(
             self.progress,
             optimizer_states=self.optimizer.moments,

@@ -11,7 +11,7 @@ from megalite.config.job import Config
 from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
 from megalite.errors import UserError
-from megalite.streams import say
+from megalite.streams import print_line
 from megalite.training.recipe import Recipe
 from megalite.verify.ledger import Ledger
 from megalite.verify.precision import check_precision
@@ -25,10 +25,10 @@ def verify(config: Config, recipe: Recipe) -> None:
     config, recipe, notes = prepare(config, recipe, may_change_layout=not launched)
     if int(os.environ.get("RANK", 0)) == 0:
         layout = layout_of(config)
-        say(
+        print_line(
             f"Comparing {layout.size()} ranks ({layout}, ZeRO stage {config.parallel.sharding_stage}) with one process."
         )
-        say("\n".join(notes))
+        print_line("\n".join(notes))
     if launched:
         with launch(config) as mpu:
             compare(config, recipe, mpu)
@@ -37,7 +37,7 @@ def verify(config: Config, recipe: Recipe) -> None:
         LocalRanks(strict=True, timeout=timeout).run(layout_of(config), functools.partial(compare, config, recipe))
     if int(os.environ.get("RANK", 0)) == 0:
         on_cpu = not launched or mpu.monitor is not None
-        say(
+        print_line(
             "The layout is the same run"
             + (", and its messages cannot hang under NCCL's ordering rules." if on_cpu else ".")
         )
@@ -55,12 +55,12 @@ def compare(config: Config, recipe: Recipe, mpu: MPU) -> list[str]:
     ranks = mpu.world.gather_json([sorted(kernels.ran), kernels.notices])
     ran = sorted({name for names, _ in ranks for name in names})
     if mpu.rank == 0:
-        say(ledger.table())
+        print_line(ledger.table())
         for notice in dict.fromkeys(notice for _, notices in ranks for notice in notices):
-            say(notice)
-        say(f"Device: {device_name(mpu.device)}. Optional kernels that ran: {', '.join(ran) or 'none'}.")
+            print_line(notice)
+        print_line(f"Device: {device_name(mpu.device)}. Optional kernels that ran: {', '.join(ran) or 'none'}.")
         if mpu.device.type == "cpu":
-            say("No GPU kernel was checked. For that, run this under torchrun on the job's GPUs.")
+            print_line("No GPU kernel was checked. For that, run this under torchrun on the job's GPUs.")
     mpu.world.barrier()
     if ledger.failure:
         raise UserError(ledger.failure)

@@ -15,7 +15,7 @@ from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
 from megalite.core.train_state import LossScale
 from megalite.core.zero.store import first_bad_weight
-from megalite.streams import say
+from megalite.streams import print_line
 from megalite.training.recipe import Recipe
 from megalite.training.startup import Session, start
 from megalite.training.trainer import StepResult
@@ -36,7 +36,7 @@ def check_precision(config: Config, recipe: Recipe, mpu: MPU, ledger: Ledger) ->
     if mpu.device.type == "cuda" and config.model.attention_dropout and not config.compute.deterministic_mode:
         config = config.with_flags(attention_dropout=0.0)
         if mpu.rank == 0:
-            say("Rounding is compared without attention dropout, whose masks a GPU's kernel draws by layout.")
+            print_line("Rounding is compared without attention dropout, whose masks a GPU's kernel draws by layout.")
     spread = start(config, mpu, recipe, quiet=True)
     exact = start_one_process(in_fp64(config), recipe, spread)
     rounded = [spread, start_one_process(config, recipe, spread)] if mpu.rank == 0 else [spread]
@@ -71,7 +71,7 @@ def check_precision(config: Config, recipe: Recipe, mpu: MPU, ledger: Ledger) ->
 
 def _update_with(gradients: dict[str, Tensor], expected: StepResult, session: Session, own: StepResult) -> None:
     trainer = session.trainer
-    for piece in trainer.store.pieces("gradient"):
+    for piece in trainer.store.local_shards("gradient"):
         piece.values.copy_(gradients[piece.spec.name][piece.box.within(piece.spec.box)] * trainer.loss_scale)
     trainer.update(dataclasses.replace(own, grad_norm=expected.grad_norm, spike=expected.spike))
 

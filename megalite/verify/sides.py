@@ -9,7 +9,7 @@ from megalite.config.execution import PLAIN_KERNELS
 from megalite.config.job import Config
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
-from megalite.core.sharding import Piece
+from megalite.core.sharding import LocalShard
 from megalite.training.recipe import Recipe
 from megalite.training.startup import Session, start
 from megalite.training.trainer import StepResult
@@ -57,11 +57,11 @@ def whole_tensors(session: Session, state: str) -> dict[str, Tensor]:
     return tensors
 
 
-def unscaled(session: Session, state: str, *, owned_only: bool = False) -> Iterable[Piece]:
+def unscaled(session: Session, state: str, *, owned_only: bool = False) -> Iterable[LocalShard]:
     scale = session.trainer.loss_scale if state == "gradient" else 1
-    for piece in session.trainer.store.pieces(state, owned_only=owned_only):
-        yield Piece(piece.spec, piece.box, piece.values.to("cpu", torch.float64) / scale)
+    for piece in session.trainer.store.local_shards(state, owned_only=owned_only):
+        yield LocalShard(piece.spec, piece.box, piece.values.to("cpu", torch.float64) / scale)
 
 
-def error_of(piece: Piece, expected: dict[str, Tensor]) -> Tensor:
+def error_of(piece: LocalShard, expected: dict[str, Tensor]) -> Tensor:
     return piece.values.cpu() - expected[piece.spec.name][piece.box.within(piece.spec.box)]

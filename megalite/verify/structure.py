@@ -10,16 +10,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megalite.checkpoint.origin import Beginning
-from megalite.checkpoint.saver import Saver
-from megalite.checkpoint.search import find_origin
+from megalite.checkpoint.origin import ResolvedJob
+from megalite.checkpoint.saver import CheckpointSaver
+from megalite.checkpoint.search import find_resume_source
 from megalite.config.job import Config
 from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
-from megalite.core.sharding import Piece
+from megalite.core.sharding import LocalShard
 from megalite.core.units import Unit
 from megalite.core.zero.store import first_bad_weight
-from megalite.streams import say
+from megalite.streams import print_line
 from megalite.training import restore as checkpointing
 from megalite.training.recipe import Recipe
 from megalite.training.startup import Session, start
@@ -39,7 +39,9 @@ def check_structure(config: Config, recipe: Recipe, mpu: MPU, ledger: Ledger) ->
     spread = start(config, mpu, recipe, quiet=True)
     alone = start_one_process(config, recipe, spread)
     if spread.trainer.objective.spans_data_ranks and mpu.rank == 0:
-        say(f"The objective spans data ranks, so one process takes the microbatches of all {mpu.dp.size} joined.")
+        print_line(
+            f"The objective spans data ranks, so one process takes the microbatches of all {mpu.dp.size} joined."
+        )
     comparison = _Comparison(spread, alone, ledger)
     if comparison.initial_weights() and all(comparison.step(number + 1) for number in range(config.train_iters)):
         comparison.resharding(scratch)
@@ -106,10 +108,10 @@ class _Comparison:
             for name, saver, loader in (("to", self._spread, self._alone), ("from", self._alone, self._spread)):
                 if saver is self._spread or world.index == 0:
                     job, trainer = _job(saver, save=f"{folder}/{name}", async_save=False), saver.trainer
-                    trainer.save(Saver(job, trainer.store, trainer.mpu.world, _unsaid), None)
+                    trainer.save(CheckpointSaver(job, trainer.store, trainer.mpu.world, _unsaid), None)
                 world.barrier()
                 states = ("weight", *loader.trainer.optimizer.moments)
-                for piece in (piece for state in states for piece in loader.trainer.store.pieces(state)):
+                for piece in (piece for state in states for piece in loader.trainer.store.local_shards(state)):
                     piece.values.fill_(torch.nan)
                 checkpointing.restore(loader.trainer, _job(loader, load=f"{folder}/{name}"), _unsaid)
                 if not all(self._state(when, "save and reshard", 0, state) for state in states):
@@ -134,7 +136,7 @@ class _Comparison:
 
     def _watcher(self, weights: dict[str, Tensor]) -> Callable[[Unit, object], None]:
         def watch(unit: Unit, _: object) -> None:
-            self._compare("weights that layers read", LIMIT, self._store.pieces_read_by(unit), weights)
+            self._compare("weights that layers read", LIMIT, self._store.model_shards(unit), weights)
 
         return watch
 
@@ -150,11 +152,11 @@ class _Comparison:
         return self._ledger.settle(when)
 
     def _state(self, when: str, check: str, limit: float, state: str) -> bool:
-        self._compare(check, limit, self._store.pieces(state), whole_tensors(self._alone, state), state)
+        self._compare(check, limit, self._store.local_shards(state), whole_tensors(self._alone, state), state)
         return self._ledger.settle(when)
 
     def _compare(
-        self, check: str, limit: float, pieces: Iterable[Piece], expected: dict[str, Tensor], state: str = "weight"
+        self, check: str, limit: float, pieces: Iterable[LocalShard], expected: dict[str, Tensor], state: str = "weight"
     ) -> None:
         for piece in pieces:
             name = piece.spec.name
@@ -162,9 +164,9 @@ class _Comparison:
             self._ledger.add(check, limit, error_of(piece, expected).abs().max().item(), subject, self._order[name])
 
 
-def _job(session: Session, **flags: object) -> Beginning:
+def _job(session: Session, **flags: object) -> ResolvedJob:
     config = session.job.config.with_flags(**flags)
-    return dataclasses.replace(session.job, config=config, origin=find_origin(config.checkpoint))
+    return dataclasses.replace(session.job, config=config, source=find_resume_source(config.checkpoint))
 
 
 def _unsaid(line: str) -> None:

@@ -10,8 +10,8 @@ import torch
 import megalite
 from megalite.checkpoint.manifest import read_manifest
 from megalite.checkpoint.modifications import modifications
-from megalite.checkpoint.origin import begin
-from megalite.checkpoint.search import find_origin
+from megalite.checkpoint.origin import resolve_job
+from megalite.checkpoint.search import find_resume_source
 from megalite.commands import main
 from megalite.config.flags import flag_name, on_resume, syntax_of
 from megalite.config.job import TOPICS, as_json
@@ -212,7 +212,7 @@ def said_on_resume(config):
     """The warnings and the refusal, before any data or weights are read."""
     lines = []
     try:
-        job = begin(config, find_origin(config.checkpoint), lines.append, own_data=False)
+        job = resolve_job(config, find_resume_source(config.checkpoint), lines.append, own_data=False)
         check_optimizer(job, lines.append)
         check_remaining_schedule(job, lines.append)
     except UserError as error:

@@ -18,7 +18,7 @@ from megalite.checkpoint import faults
 from megalite.checkpoint.claim import Claim
 from megalite.checkpoint.folder import TRACKER, find_checkpoint
 from megalite.checkpoint.load import open_checkpoint
-from megalite.checkpoint.search import find_origin
+from megalite.checkpoint.search import find_resume_source
 from megalite.checkpoint.whole import save_whole_tensors
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.core.sharding import Box
@@ -112,7 +112,7 @@ def test_a_passing_error_does_not_change_which_run_a_finetuning_resumes(six_step
     six_steps.plus(f"--load {root} --save {root} --finetune --exit-interval 1", dp=1).train()
     (root / TRACKER).unlink()
     plant(monkeypatch, once_at_each_place(root, set()))
-    origin = find_origin(CheckpointConfig(load=str(root), save=str(root), finetune=True))
+    origin = find_resume_source(CheckpointConfig(load=str(root), save=str(root), finetune=True))
     assert (origin.checkpoint.path.name, origin.resumes) == ("iter_0000001", True)
 
 
@@ -137,7 +137,7 @@ def fail_for_good(mpu, job, name):
     plant(pytest.MonkeyPatch(), error_of)
     with pytest.raises(UserError, match=f"{name}: Input/output error, for") as error:
         job.start(mpu, quiet=True)
-    assert not isinstance(error.value, faults.DamageError)
+    assert not isinstance(error.value, faults.CorruptCheckpointError)
 
 
 @pytest.mark.parametrize("name", ["checkpoints", TRACKER, "4/manifest.json", "4/rank_00001.safetensors"])
@@ -149,7 +149,7 @@ def test_an_error_that_stays_ends_the_job_and_rolls_nothing_back(six_steps, root
 def test_running_out_of_descriptors_is_no_damage(root, monkeypatch):
     plant(monkeypatch, lambda call, path: errno.EMFILE if path.endswith("6/manifest.json") and call == "open" else None)
     with pytest.raises(OSError, match="Too many open files"):
-        find_origin(CheckpointConfig(load=str(root), save=str(root)))
+        find_resume_source(CheckpointConfig(load=str(root), save=str(root)))
 
 
 def lose_the_answers_to_renames(mpu):

@@ -12,11 +12,11 @@ import torch
 
 from megalite.checkpoint import index, native
 from megalite.checkpoint.claim import Claim
-from megalite.checkpoint.manifest import FORMAT_VERSION, RunRecord, read_manifest, sealed
+from megalite.checkpoint.manifest import FORMAT_VERSION, RunMetadata, read_manifest, sealed
 from megalite.checkpoint.shard import Part, write_shard
 from megalite.core.sharding import Box, boxes_of_range
-from megalite.core.train_state import Progress
-from megalite.errors import DamageError, UserError
+from megalite.core.train_state import TrainState
+from megalite.errors import CorruptCheckpointError, UserError
 from tests.support.checkpoints import contents
 
 VERSION_1 = Path(__file__).parent / "version_1" / "iter_0000002"
@@ -25,7 +25,9 @@ ODD = [None, True, -1, 0, 1, 3, 2**40, 2**70, 0.5, "", "../x.safetensors", "rank
 
 def write(root, tensors, ranks):
     """Each rank gets a run of each tensor's elements."""
-    run = RunRecord(flags={}, vocab_size=5, tokenizer="", schedule={}, train_samples=1, progress=Progress(iteration=2))
+    run = RunMetadata(
+        flags={}, vocab_size=5, tokenizer="", schedule={}, train_samples=1, progress=TrainState(iteration=2)
+    )
     claim, receipts = Claim.take(root), []
     claim.draft(2).mkdir()
     for rank in range(ranks):
@@ -80,7 +82,7 @@ def test_changed_bytes_never_change_what_is_read(folder):
         path.write_bytes(changed := mutate_bytes(raw, generator))
         try:
             assert read_manifest(folder) == expected
-        except DamageError as error:
+        except CorruptCheckpointError as error:
             assert "manifest.json" in str(error)
         else:
             assert changed == raw or expected.boxes  # version 1 leaves white space unchecked
@@ -120,7 +122,7 @@ def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "manifest.json").open("wb") as file:
         file.truncate(2**31)
     tracemalloc.start()
-    with pytest.raises(DamageError, match="2,147,483,648 bytes"):
+    with pytest.raises(CorruptCheckpointError, match="2,147,483,648 bytes"):
         read_manifest(tmp_path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -131,7 +133,7 @@ def test_a_later_format_is_not_taken_for_damage(tmp_path):
     (tmp_path / "manifest.json").write_bytes(sealed({"version": FORMAT_VERSION + 1}))
     with pytest.raises(UserError, match="a newer megalite") as error:
         read_manifest(tmp_path)
-    assert not isinstance(error.value, DamageError)
+    assert not isinstance(error.value, CorruptCheckpointError)
 
 
 def test_a_rank_reads_only_its_own_pages_and_files(tmp_path, monkeypatch):

@@ -84,7 +84,7 @@ def test_old_qkv_orders_in_the_old_file_format(tmp_path, version, order):
 
 def load_and_save(mpu, job):
     session = job.start(mpu)
-    states = {state: snapshot(session.trainer.store.pieces(state)) for state in STATES}
+    states = {state: snapshot(session.trainer.store.local_shards(state)) for state in STATES}
     session.save()
     session.close()
     return states

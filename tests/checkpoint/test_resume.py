@@ -94,13 +94,13 @@ def load_and_save(mpu, job, renumber):
     session = job.start(mpu)
     store = session.trainer.store
     for state in STATES if renumber else ():
-        for piece in store.pieces(state):
+        for piece in store.local_shards(state):
             piece.values.copy_(numbered(piece.spec, state)[piece.box.within(piece.spec.box)])
-    store.publish_weights()
+    store.copy_main_to_model()
     session.trainer.progress.iteration += 1
     session.save()
     session.close()
-    return store.specs, {state: snapshot(store.pieces(state)) for state in STATES}
+    return store.specs, {state: snapshot(store.local_shards(state)) for state in STATES}
 
 
 @pytest.mark.parametrize("model", ["gpt2", "llama"])

@@ -19,7 +19,7 @@ from megalite.checkpoint.manifest import read_manifest
 from megalite.checkpoint.retention import Retention
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.core.comm import Group
-from megalite.core.train_state import Progress
+from megalite.core.train_state import TrainState
 from megalite.errors import UserError
 from megalite.training.trainer import Trainer
 from tests.support.checkpoints import contents, copy_of, flip_a_bit, kept
@@ -172,7 +172,7 @@ def test_retention_leaves_what_is_not_its_own_and_counts_only_good_checkpoints(u
     own = read_manifest(root / "iter_0000006").run
 
     def going(published=8, damaged=(), lineage=own.lineage, **flags):
-        run = dataclasses.replace(own, progress=Progress(iteration=published), lineage=lineage)
+        run = dataclasses.replace(own, progress=TrainState(iteration=published), lineage=lineage)
         return [int(path.name[5:]) for path in Retention(root, CheckpointConfig(**flags), damaged).expired(run)]
 
     assert going() == going(save_retain_interval=100) == going(keep_last_checkpoints=1, lineage="another") == []
@@ -196,7 +196,7 @@ def test_retention_reads_a_kept_manifest_once_and_again_before_it_goes(uninterru
     assert [list(keeper.expired(own)) for _ in range(3)] == [[], [], []]
     assert reads == ["4", "2"]
     (root / "iter_0000002" / "notes.txt").touch()
-    assert list(keeper.expired(dataclasses.replace(own, progress=Progress(iteration=8)))) == []
+    assert list(keeper.expired(dataclasses.replace(own, progress=TrainState(iteration=8)))) == []
     assert reads == ["4", "2", "6", "2"]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from megalite.checkpoint.saver import Saver
+from megalite.checkpoint.saver import CheckpointSaver
 from megalite.cluster.watchdog import describe_waits
 from megalite.errors import UserError
 from tests.support.cluster import assert_same_checkpoint, by_hand, run_forked, saves
@@ -61,14 +61,14 @@ def validations(log):
 
 def signal_inside_the_first_save(trainer):
     if trainer.progress.iteration == 0 and trainer.mpu.rank == 1:
-        finish = Saver.finish
+        finish = CheckpointSaver.finish
 
         def signalled(saver):
             if saver._in_flight:
                 signal.raise_signal(signal.SIGTERM)
             finish(saver)
 
-        Saver.finish = signalled
+        CheckpointSaver.finish = signalled
 
 
 def test_signals_during_saves_leave_them_whole(job, uninterrupted, tmp_path):

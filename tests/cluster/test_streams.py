@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from megalite.cluster.compiler_signals import compilers_shielded_from
-from megalite.cluster.signals import Requests
+from megalite.cluster.signals import RequestMonitor
 from megalite.errors import UserError, reported_errors
 from tests.cluster.test_stopping import in_step_3, pretrain, status
 from tests.support.cluster import DEADLINE, ENVIRONMENT, saves
@@ -122,7 +122,7 @@ def test_a_compiler_outlives_a_signal_that_the_rank_catches():
 
 
 def test_a_step_that_a_signal_has_broken_ends_in_one_line(gpt2):
-    requests = Requests(gpt2.plus("--exit-signal-handler").config, first=True)
+    requests = RequestMonitor(gpt2.plus("--exit-signal-handler").config, first=True)
     with pytest.raises(RuntimeError), requests.catching_exit_signal():
         raise RuntimeError("a bug")
     message = "stopping on SIGTERM: RuntimeError: its worker was killed$"

@@ -6,7 +6,7 @@ from megatron.core.num_microbatches_calculator import RampupBatchsizeNumMicroBat
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megalite.config.batch_sizes import BatchSizes
-from megalite.core.optimizer.lr_scheduler import Scheduler
+from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.errors import UserError
 from tests.support.jobs import PP2, Job, logged
 from tests.support.reference_gpt import ReferenceGPT
@@ -42,7 +42,7 @@ def megatrons(style, shape, warmup, decay, cooldown):
 def test_learning_rates_are_megatrons(gpt2, style, lengths, warmup, decay, cooldown):
     style, shape = (*style.split(), "linear")[:2]
     flags = f"{lengths} --lr-decay-style {style} --lr-wsd-decay-style {shape} --min-lr 3e-3 --lr-warmup-init 1e-4"
-    ours = Scheduler.of(Job(gpt2.flags.replace("--train-iters 3", "")).plus(flags).config)
+    ours = LRScheduler.of(Job(gpt2.flags.replace("--train-iters 3", "")).plus(flags).config)
     for step, expected in zip(range(45), megatrons(style, shape, warmup, decay, cooldown), strict=False):
         assert ours.at(12 * step).lr == pytest.approx(expected, rel=1e-14)
 
@@ -60,14 +60,14 @@ def test_the_first_update_uses_the_rate_at_zero_and_the_log_shows_the_next(gpt2)
 
 def test_a_warm_up_that_outlasts_the_decay_is_refused(gpt2):
     with pytest.raises(UserError, match="--lr-warmup-iters"):
-        Scheduler.of(gpt2.plus("--lr-warmup-iters 3").config)
+        LRScheduler.of(gpt2.plus("--lr-warmup-iters 3").config)
 
 
 @pytest.mark.parametrize("style", ["linear", "cosine"])
 def test_the_decay_and_the_decoupled_rate_are_megatrons(gpt2, style):
     flags = f"""--train-iters 40 --lr-decay-style cosine --lr-warmup-iters 3 --decoupled-lr 0.05 --decoupled-min-lr 0.02
         --weight-decay-incr-style {style} --start-weight-decay 0.01 --end-weight-decay 0.3"""
-    ours, group = Scheduler.of(gpt2.plus(flags).config), {"max_lr": 0.05, "min_lr": 0.02}
+    ours, group = LRScheduler.of(gpt2.plus(flags).config), {"max_lr": 0.05, "min_lr": 0.02}
     theirs = OptimizerParamScheduler(
         SimpleNamespace(param_groups=[group]), *(0, 0.01, 0, 36, 480, "cosine"), *(0.01, 0.3, 480, style)
     )

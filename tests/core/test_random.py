@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megalite.core.rng import DropoutSite, hash64, initialize, mix32, token_keys
-from megalite.core.sharding import Box, ParamSpec, Piece
+from megalite.core.sharding import Box, LocalShard, ParamSpec
 from tests.support import reference_gpt
 
 CPU = torch.device("cpu")
@@ -23,7 +23,7 @@ def test_the_hashes_give_their_published_values():
 
 def test_an_initial_value_depends_only_on_its_index_even_past_32_bits():
     spec = ParamSpec(name="table", shape=(2**21, 2**13), std=0.5)
-    piece = Piece(spec, Box((2**21 - 2, 5), (2, 3)), torch.empty(2, 3, dtype=torch.float64))
+    piece = LocalShard(spec, Box((2**21 - 2, 5), (2, 3)), torch.empty(2, 3, dtype=torch.float64))
     initialize(piece, seed=3)
     indices = [row * 2**13 + column for row in (2**21 - 2, 2**21 - 1) for column in (5, 6, 7)]
     uniforms = [((int(bits) >> 12) + 0.5) / 2**52 for bits in reference_gpt.hash64("3/table", indices)]

@@ -93,7 +93,7 @@ def one_step(mpu, job):
     set_weights(trainer.store, untidy_values)
     calls.clear()
     result = trainer.compute_gradients(session.data.train.load(0))
-    gradients = snapshot(trainer.store.pieces("gradient"), trainer.loss_scale)
+    gradients = snapshot(trainer.store.local_shards("gradient"), trainer.loss_scale)
     trainer.update(result)
     session.close()
     return gradients, set(calls), session.kernels.ran

@@ -44,7 +44,7 @@ def drift(rank, name, state, mpu):
     def step(optimizer, number, *args):
         original(optimizer, number, *args)
         if (mpu.rank, number) == (rank, 2):
-            first = next(piece.values for piece in optimizer.store.pieces(state) if piece.spec.name == name)
+            first = next(piece.values for piece in optimizer.store.local_shards(state) if piece.spec.name == name)
             corner = first[(0,) * first.dim()]
             corner.copy_(corner.nextafter(corner + 1))
 
@@ -118,13 +118,13 @@ def step_with_constant_gradients(mpu, job, value):
     trainer, store = session.trainer, session.trainer.store
     set_weights(store, untidy_values)
     store.reducer.zero()
-    for piece in store.pieces("gradient"):
+    for piece in store.local_shards("gradient"):
         piece.values.fill_(value)
     squares = mpu.world.all_reduce(trainer.optimizer.owned_gradient_squares()).wait().item()
     trainer.update(
         StepResult(samples=12, losses={}, figures={}, grad_norm=math.sqrt(squares), grad_zeros=None, fault=None)
     )
-    weights = snapshot(store.pieces("weight"))
+    weights = snapshot(store.local_shards("weight"))
     session.close()
     return squares, weights
 

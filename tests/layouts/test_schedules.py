@@ -50,7 +50,9 @@ def gradient_after_each_pass(mpu, job):
     def watching(name):
         def run(stage, *args, original=getattr(Stage, name), **options):  # noqa: B008
             result = original(stage, *args, **options)
-            pieces = (piece for piece in store.pieces("gradient") if piece.spec.name.endswith("linear_fc1.weight"))
+            pieces = (
+                piece for piece in store.local_shards("gradient") if piece.spec.name.endswith("linear_fc1.weight")
+            )
             seen.append((name, sum(piece.values.abs().sum().item() for piece in pieces)))
             return result
 

@@ -143,9 +143,9 @@ def snapshot(pieces, scale=1):
 
 
 def set_weights(store, values):
-    for piece in store.pieces("weight"):
+    for piece in store.local_shards("weight"):
         piece.values.copy_(values(piece.spec.name, piece.spec.shape)[piece.box.within(piece.spec.box)])
-    store.publish_weights()
+    store.copy_main_to_model()
 
 
 def _record_steps(mpu, job, untidy, before):
@@ -155,17 +155,17 @@ def _record_steps(mpu, job, untidy, before):
     trainer, store = session.trainer, session.trainer.store
     if untidy:
         set_weights(store, untidy_values)
-    initial, steps, read = snapshot(store.pieces("weight")), [], {}
+    initial, steps, read = snapshot(store.local_shards("weight")), [], {}
     for unit in store.units:  # the weights that the model computes with, as opposed to the master weights
-        unit.register_forward_pre_hook(lambda unit, _: read.update({unit: snapshot(store.pieces_read_by(unit))}))
+        unit.register_forward_pre_hook(lambda unit, _: read.update({unit: snapshot(store.model_shards(unit))}))
     while trainer.progress.iteration < (config.run.exit_interval or config.train_iters):
         result = trainer.compute_gradients(session.data.train.load(trainer.progress.consumed_train_samples))
         step = {"loss": sum(result.losses.values()), "norm": result.grad_norm, "figures": result.figures}
-        step["gradients"] = snapshot(store.pieces("gradient"), trainer.loss_scale)
+        step["gradients"] = snapshot(store.local_shards("gradient"), trainer.loss_scale)
         step["read"] = [piece for pieces in read.values() for piece in pieces]
         trainer.update(result)
-        step["moments"] = snapshot(store.pieces(trainer.optimizer.moments[0]))
-        steps.append(step | {"weights": snapshot(store.pieces("weight"))})
+        step["moments"] = snapshot(store.local_shards(trainer.optimizer.moments[0]))
+        steps.append(step | {"weights": snapshot(store.local_shards("weight"))})
     if config.run.exit_interval:
         session.save()
     starts = range(0, config.run.eval_iters * config.global_batch_size, config.global_batch_size)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from megalite.checkpoint.manifest import RunRecord
+from megalite.checkpoint.manifest import RunMetadata
 from megalite.commands import main
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
-from megalite.core.train_state import Progress
+from megalite.core.train_state import TrainState
 from megalite.data.indexed_dataset import write_dataset
 from megalite.data.job_data import open_data
 from megalite.data.tokenizer import build_tokenizer
@@ -34,7 +34,7 @@ def counting_corpus(prefix, first, tokens=401):
 @dataclass
 class Reading:
     samples: list  # tuples of input ids, in the order read
-    run: RunRecord  # what a checkpoint after them would hold
+    run: RunMetadata  # what a checkpoint after them would hold
     said: str
     validated: list = field(default_factory=list)  # the samples of the validations
 
@@ -48,7 +48,7 @@ def read(flags, steps, after=None, dp=1, dataset=None):
     setup = Setup(config, MPU(Layout(), 0, torch.device("cpu")), build_tokenizer(config.tokenizer), 1500)
     user_datasets = job.recipe.dataset and functools.partial(job.recipe.dataset, setup)
     data = open_data(config, setup.mpu, setup.tokenizer, 1500, user_datasets, resumed, said.append)
-    start = resumed.progress if resumed else Progress()
+    start = resumed.progress if resumed else TrainState()
     validated = []
     for _ in range(steps):
         for batch in data.train.load(start.consumed_train_samples + len(samples)):
@@ -58,13 +58,13 @@ def read(flags, steps, after=None, dp=1, dataset=None):
                 validated += map(tuple, batch.tensors["tokens"].tolist())
     data.close()
     consumed = start.consumed_train_samples + len(samples)
-    run = RunRecord(
+    run = RunMetadata(
         flags=config.json_flags(),
         vocab_size=1500,
         tokenizer="",
         schedule={},
         train_samples=config.train_samples,
-        progress=Progress(
+        progress=TrainState(
             iteration=start.iteration + steps,
             consumed_train_samples=consumed,
             consumed_valid_samples=start.consumed_valid_samples + len(validated),
@@ -77,7 +77,7 @@ def read(flags, steps, after=None, dp=1, dataset=None):
 def as_megatrons(reading, dp=1):
     """Its checkpoints have the flags, and no record of the data."""
     flags = reading.run.flags | {"data_parallel_size": dp}
-    run = RunRecord(**vars(reading.run) | {"flags": flags, "origin": "megatron", "data": None})
+    run = RunMetadata(**vars(reading.run) | {"flags": flags, "origin": "megatron", "data": None})
     return Reading(reading.samples, run, "")
 
 

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from megalite.checkpoint.origin import Beginning
+from megalite.checkpoint.origin import ResolvedJob
 from megalite.config.parsing import parse_job
-from megalite.core.optimizer.lr_scheduler import Scheduler
+from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.data.tokenizer import build_tokenizer
 from megalite.training.megatron_differences import differences
 
@@ -27,7 +27,7 @@ def config_of(flags):
 def said(flags):
     config = config_of(flags)
     tokenizer = None if config.tokenizer.tokenizer_model else build_tokenizer(config.tokenizer)
-    job = Beginning(config=config, origin=None, tokenizer=tokenizer, tokenizer_files={}, vocab_size=128)
+    job = ResolvedJob(config=config, origin=None, tokenizer=tokenizer, tokenizer_files={}, vocab_size=128)
     return "\n".join(differences(job, config.flags_without_effect))
 
 
@@ -66,6 +66,6 @@ def test_the_legacy_tokenizer_needs_no_line():
 def test_the_advice_for_a_batch_size_schedule_gives_megatrons_rates():
     flags = f"{STEPS} {SCHEDULE} --min-lr 0.001"
     (advice,) = re.findall(r"for Megatron's rates, give (.*) and no", said(f"{flags} --lr-warmup-iters 2"))
-    scheduler = Scheduler.of(config_of(f"{flags} {advice}"))
+    scheduler = LRScheduler.of(config_of(f"{flags} {advice}"))
     rates = [scheduler.at(samples).lr for samples in (8, 16, 24)]
     assert rates == pytest.approx([7e-3, 1e-3, 1e-3])  # as Megatron logs them

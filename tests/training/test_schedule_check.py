@@ -4,18 +4,18 @@ import re
 
 import pytest
 
-from megalite.core.optimizer.lr_scheduler import Scheduler
-from megalite.core.train_state import Progress
+from megalite.core.optimizer.lr_scheduler import LRScheduler
+from megalite.core.train_state import TrainState
 from megalite.errors import UserError
 from megalite.training.schedule_check import RemainingSchedule, check_schedule
 from tests.support.jobs import logged
 
 WSD = "--lr-decay-style WSD --lr-wsd-decay-style linear --lr-wsd-decay-iters 4 --override-opt_param-scheduler"
-AT_STEP_20 = Progress(iteration=20, consumed_train_samples=240, scheduled_samples=240)
+AT_STEP_20 = TrainState(iteration=20, consumed_train_samples=240, scheduled_samples=240)
 
 
 def remaining(job, progress=AT_STEP_20, earlier=None):
-    return RemainingSchedule(job.config, Scheduler.of(job.config), progress, earlier)
+    return RemainingSchedule(job.config, LRScheduler.of(job.config), progress, earlier)
 
 
 def said(job, progress=AT_STEP_20, earlier=None):
@@ -35,7 +35,7 @@ def said(job, progress=AT_STEP_20, earlier=None):
         ),
         (
             "--lr-decay-style linear --lr-warmup-iters 2 --lr-decay-iters 6 --min-lr 0.001 --train-iters 9",
-            Progress(),
+            TrainState(),
             "0.000e+00 at step 1, peaks with 1.000e-02 at step 3, and is 1.000e-03 at step 9; "
             "it decays in steps 3 to 6",
         ),
@@ -78,7 +78,7 @@ def test_a_cool_down_with_another_batch_is_told_the_flags_that_give_it(gpt2, bat
 def test_a_cool_down_that_is_only_partly_lost_is_told_the_flags_that_give_it(gpt2, flags, problem, floor):
     stable = gpt2.plus(f"{WSD} --lr-warmup-iters 5 --train-iters 100")
     job = stable.plus(f"--train-iters 24 {flags}")
-    _, warning = said(job, earlier=Scheduler.of(stable.config))
+    _, warning = said(job, earlier=LRScheduler.of(stable.config))
     assert problem in warning
     advice = warning.partition("give ")[2]
     if "(in place of" in advice:
@@ -86,7 +86,7 @@ def test_a_cool_down_that_is_only_partly_lost_is_told_the_flags_that_give_it(gpt
     advised = job.plus(advice.replace("(in place of --lr-warmup-iters)", ""))
     expected = [floor + (0.01 - floor) * share for share in (1, 0.75, 0.5, 0.25)]
     assert [remaining(advised).rate(step) for step in range(21, 25)] == pytest.approx(expected)
-    assert len(said(advised, earlier=Scheduler.of(stable.config))) == 1
+    assert len(said(advised, earlier=LRScheduler.of(stable.config))) == 1
 
 
 @pytest.mark.parametrize("flags", ["--decoupled-min-lr 0.001", "--lr 0"])
@@ -121,6 +121,6 @@ def test_skipped_steps_leave_a_run_hot_and_its_advice_finishes_the_decay(gpt2, t
 
 
 def test_wsd_without_a_cool_down_keeps_the_peak(gpt2):
-    scheduler = Scheduler.of(gpt2.plus(f"{WSD} --lr-wsd-decay-iters 0 --min-lr 0.001").config)
+    scheduler = LRScheduler.of(gpt2.plus(f"{WSD} --lr-wsd-decay-iters 0 --min-lr 0.001").config)
     rates = [scheduler.at(samples).lr for samples in (0, 35, 36, 37)]
     assert rates == pytest.approx([0.01, 0.01, 0.01, 0.001], rel=1e-14)  # as in Megatron

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megalite.checkpoint.megatron.lazy import Lazy
-from megalite.core.train_state import LossScale, Progress
+from megalite.core.train_state import LossScale, TrainState
 
 # The scheduler's "steps" are samples. Where two names lead to one, the first is the older.
 _SCHEDULE = {
@@ -34,11 +34,11 @@ def stored_schedule(common: Mapping[str, Any], args: Mapping[str, Any]) -> dict[
     return schedule
 
 
-def stored_position(common: Mapping[str, Any], args: Mapping[str, Any]) -> Progress:
+def stored_position(common: Mapping[str, Any], args: Mapping[str, Any]) -> TrainState:
     """All but what the optimizer knows."""
     iteration = int(common["iteration"])
     consumed = int(args.get("consumed_train_samples") or iteration * (args.get("global_batch_size") or 0))
-    return Progress(
+    return TrainState(
         iteration=iteration,
         consumed_train_samples=consumed,
         consumed_valid_samples=int(args.get("consumed_valid_samples") or 0),
@@ -47,7 +47,7 @@ def stored_position(common: Mapping[str, Any], args: Mapping[str, Any]) -> Progr
     )
 
 
-def add_optimizer(progress: Progress, header: Any, *, adam: bool) -> None:
+def add_optimizer(progress: TrainState, header: Any, *, adam: bool) -> None:
     """`header` is the optimizer's state dict, with or without its tensors."""
     if isinstance(header, list) or 0 in header:  # a chain of optimizers that step together
         header = header[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megalite.checkpoint.manifest import RunRecord
+from megalite.checkpoint.manifest import RunMetadata
 from megalite.checkpoint.megatron import experts, flat, names, releases, remainders, review
 from megalite.checkpoint.megatron.args import translate_flags
 from megalite.checkpoint.megatron.dist_format import DistFormat
@@ -16,7 +16,7 @@ from megalite.checkpoint.megatron.pickles import MALFORMED, reading
 from megalite.checkpoint.megatron.progress import add_optimizer, stored_position, stored_schedule
 from megalite.checkpoint.megatron.torch_format import TorchFormat
 from megalite.core.sharding import Box
-from megalite.core.train_state import Progress
+from megalite.core.train_state import TrainState
 from megalite.errors import UserError
 from megalite.fs import retrying, transient_cause
 
@@ -113,14 +113,14 @@ class MegatronCheckpoint:
                 "--no-load-optim or --finetune loads the weights without it"
             ) from error
 
-    def _record(self, released: bool) -> RunRecord:
+    def _record(self, released: bool) -> RunMetadata:
         common, args = self._format.common, self._format.args
         flags = translate_flags(review.nearest_supported(args), self.path, legacy=self._legacy)
         vocab_size = self.shapes[names.WORDS][0]
         layers = {names.layer_of(name) for name in self.shapes} - {None}
         if layers != set(range(flags["num_layers"])):
             raise ValueError(f"it holds {len(layers)} layers, and its arguments say {flags['num_layers']}")
-        return RunRecord(
+        return RunMetadata(
             origin="megatron",
             flags=flags | {"padded_vocab_size": vocab_size},
             vocab_size=vocab_size,
@@ -128,7 +128,7 @@ class MegatronCheckpoint:
             schedule={} if released else stored_schedule(common, args),
             train_samples=args.get("train_samples")
             or (args.get("train_iters") or 0) * (args.get("global_batch_size") or 0),
-            progress=Progress() if released else stored_position(common, args),
+            progress=TrainState() if released else stored_position(common, args),
         )
 
 

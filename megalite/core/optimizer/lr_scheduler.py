@@ -25,7 +25,7 @@ class Rates(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scheduler:
+class LRScheduler:
     """Fields are named after their flags, and lengths are in samples."""
 
     lr: float
@@ -44,7 +44,7 @@ class Scheduler:
     weight_decay_incr_style: str
 
     @classmethod
-    def of(cls, config: Config) -> "Scheduler":
+    def of(cls, config: Config) -> "LRScheduler":
         flags, batch = config.schedule, config.global_batch_size
         decay = flags.lr_decay_samples or (flags.lr_decay_iters or 0) * batch or config.train_samples
         warmup = flags.lr_warmup_samples or flags.lr_warmup_iters * batch or (flags.lr_warmup_fraction or 0) * decay

@@ -43,7 +43,7 @@ class Optimizer:
             lr = rates.decoupled_lr if bucket.decoupled else rates.lr
             return updates.Settings(config, number, lr, rates.weight_decay * bucket.decay, unscale)
 
-        self.store.settle()
+        self.store.synchronize()
         # While the host updates one bucket, later gradients come down, earlier weights go up and the device updates.
         downloads = {bucket: bucket.grads.start_download() for bucket in buckets if bucket.placement.host_optimizer}
         calls: dict[object, list[Bucket]] = {}
@@ -69,7 +69,7 @@ class Optimizer:
             bucket.weights.publish()
 
     def _owned(self, state: str) -> Iterable[Tensor]:
-        return (piece.values for piece in self.store.pieces(state, owned_only=True) if not piece.spec.adjusted)
+        return (piece.values for piece in self.store.local_shards(state, owned_only=True) if not piece.spec.adjusted)
 
     def _sum(self, terms: Iterable[Tensor]) -> Tensor:
         zero = torch.zeros((), dtype=torch.float64, device=self._kernels.device)

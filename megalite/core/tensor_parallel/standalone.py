@@ -11,7 +11,7 @@ from megalite.core.comm import Group
 from megalite.core.mappings import all_gather, all_reduce
 from megalite.core.mpu import MPU
 from megalite.core.rng import initialize
-from megalite.core.sharding import ParamSpec, declarations, move_buffers, real_part
+from megalite.core.sharding import ParamSpec, declarations, move_buffers, strip_padding
 from megalite.core.tensor_parallel.activations import StreamCut
 from megalite.core.tensor_parallel.embedding import check_ids
 from megalite.core.units import accumulation_dtype
@@ -42,7 +42,7 @@ class ParallelParameters:
         for spec, parameter in self._parameters.items():
             if (local := parameter.grad if gradients else parameter.detach()) is not None:
                 whole = local.new_zeros(spec.shape)
-                for piece in real_part(spec, spec.local_box(mpu), local):
+                for piece in strip_padding(spec, spec.local_box(mpu), local):
                     whole[piece.box.within(spec.box)] = piece.values
                 tensors[spec.name] = mpu.group(*spec.splits).all_reduce(whole).wait()
         return tensors
@@ -88,7 +88,7 @@ def _initial_values(spec: ParamSpec, mpu: MPU, seed: int, dtype: torch.dtype) ->
     box = spec.local_box(mpu)
     values = torch.zeros(box.shape, dtype=dtype, device=mpu.device)
     if spec.values is None or mpu.stage.index == 0:
-        for piece in real_part(spec, box, values):
+        for piece in strip_padding(spec, box, values):
             initialize(piece, seed)
     return values if spec.values is None else mpu.stage.all_reduce(values).wait()
 

@@ -11,7 +11,7 @@ from megalite.core.comm import Group, Pending
 from megalite.core.comm_sanitizer import poison
 from megalite.core.layout import expand
 from megalite.core.mpu import MPU
-from megalite.core.sharding import Box, ParamSpec, Piece, boxes_of_range, real_part
+from megalite.core.sharding import Box, LocalShard, ParamSpec, boxes_of_range, strip_padding
 from megalite.core.units import accumulation_dtype
 from megalite.core.zero.offload import HostLink, Transfer
 from megalite.core.zero.policy import Placement
@@ -37,14 +37,14 @@ class WeightBuffer:
         self._upload: Transfer = Transfer()
         self._gather: Pending | None = None
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Wait until nothing in flight reads or writes the master's memory."""
         self.wait()
         self._upload.finish()
 
     def publish(self) -> None:
         """Take up a change of the master."""
-        self.settle()
+        self.synchronize()
         self.release()
         if self._beside_master is not self.master:
             self._beside_master.copy_(self.master)
@@ -184,14 +184,14 @@ class Bucket:
     def owned_part(self, shard: Tensor) -> Tensor:
         return shard[self.owned.start - self.updated.start : self.owned.stop - self.updated.start]
 
-    def pieces(self, shard: Tensor, *, owned_only: bool = False) -> Iterator[Piece]:
+    def local_shards(self, shard: Tensor, *, owned_only: bool = False) -> Iterator[LocalShard]:
         """Name the contents of a tensor that covers the updated range. Padding is left out."""
         wanted = self.owned if owned_only else self.updated
         for slot in self.slots:
             begin, end = max(wanted.start - slot.offset, 0), min(wanted.stop - slot.offset, slot.box.numel)
             position = slot.offset + begin - self.updated.start
             for box in boxes_of_range(slot.box, begin, end):
-                yield from real_part(slot.spec, box, shard[position : position + box.numel].view(box.shape))
+                yield from strip_padding(slot.spec, box, shard[position : position + box.numel].view(box.shape))
                 position += box.numel
 
 

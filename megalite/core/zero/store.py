@@ -11,7 +11,7 @@ from megalite.core.comm import Group
 from megalite.core.kernels.gemm import Matmuls
 from megalite.core.mpu import MPU
 from megalite.core.rng import hash64
-from megalite.core.sharding import ParamSpec, Piece, declarations, move_buffers, real_part
+from megalite.core.sharding import LocalShard, ParamSpec, declarations, move_buffers, strip_padding
 from megalite.core.units import Unit, accumulation_dtype, unit_names
 from megalite.core.zero.buckets import ALIGNMENT, Bucket
 from megalite.core.zero.grad_reduce import Reducer
@@ -74,19 +74,19 @@ class ParameterStore:
         self.gatherer = Gatherer(buckets_of, config)
         self.reducer = Reducer(buckets_of, config, matmuls or Matmuls())
 
-    def pieces(self, state: str, *, owned_only: bool = False) -> Iterator[Piece]:
+    def local_shards(self, state: str, *, owned_only: bool = False) -> Iterator[LocalShard]:
         """This rank's part of the master weights, a moment or the "gradient". All ranks' owned parts tile a tensor."""
         for bucket in self.buckets:
-            bucket.weights.settle()
+            bucket.weights.synchronize()
             shard = bucket.grads.shard if state == "gradient" else bucket.state[state]
-            yield from bucket.pieces(shard, owned_only=owned_only)
+            yield from bucket.local_shards(shard, owned_only=owned_only)
 
-    def pieces_read_by(self, unit: Unit) -> Iterator[Piece]:
+    def model_shards(self, unit: Unit) -> Iterator[LocalShard]:
         """The weights that a unit computes with, while it holds them."""
         for spec in self._specs_of[unit]:
-            yield from real_part(spec, spec.local_box(self._mpu), self._bucket_of[spec].parameters[spec].detach())
+            yield from strip_padding(spec, spec.local_box(self._mpu), self._bucket_of[spec].parameters[spec].detach())
 
-    def publish_weights(self) -> None:
+    def copy_main_to_model(self) -> None:
         """Make the master weights, which the caller has changed, the ones that the units read."""
         for bucket in self.buckets:
             bucket.weights.publish()
@@ -96,10 +96,10 @@ class ParameterStore:
         if problem := first_bad_weight(self, self._mpu.world):
             raise UserError(f"after iteration {iteration}, {problem}; this state was not saved")
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Leave nothing in flight."""
         for bucket in self.buckets:
-            bucket.weights.settle()
+            bucket.weights.synchronize()
 
 
 def _tied(stages: Sequence[set[ParamSpec]]) -> set[ParamSpec]:
@@ -128,14 +128,14 @@ _ROWS_AT_ONCE = 2**16  # bounds the temporary int64 copy
 
 def first_bad_weight(store: ParameterStore, world: Group) -> str | None:
     """What is wrong with the first weight that has drifted or is not finite. All ranks get the same answer."""
-    store.settle()
+    store.synchronize()
     buckets = sorted(store.buckets, key=lambda bucket: bucket.slots[0].spec.name)  # one order on both tied stages
     problems = [problem for bucket in buckets for problem in _problems(bucket, world)]
     return next(filter(None, world.gather_json(problems[0] if problems else None)), None)
 
 
 def _problems(bucket: Bucket, world: Group) -> Iterator[str]:
-    for piece in bucket.pieces(bucket.weights.master):
+    for piece in bucket.local_shards(bucket.weights.master):
         if not torch.stack(piece.values.aminmax()).isfinite().all():  # one pass, and no temporary
             yield f"{piece.spec.name} is not finite on rank {world.index}"
     held = [(state, flat, bucket.updated.start, bucket.copies) for state, flat in bucket.state.items()]
