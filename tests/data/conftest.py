@@ -1,7 +1,7 @@
 import pytest
 import sentencepiece
 
-from tests.support.data import TEXTS
+from tests.support.text import TEXTS
 
 
 @pytest.fixture(autouse=True)

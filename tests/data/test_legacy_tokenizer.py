@@ -8,8 +8,9 @@ from sentencepiece import SentencePieceProcessor
 
 from megalite.errors import UserError
 from tests.data.test_tokenizer import byte_level_bpe, byte_ranks, load
-from tests.support.data import TEXTS, run, stored
+from tests.support.data import run, stored
 from tests.support.jobs import logged
+from tests.support.text import TEXTS
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,8 @@ import zstandard
 
 from megalite.data.preprocess import records, streams
 from tests.support import megatron_oracle as oracle
-from tests.support.data import NULL, TEXTS, failure, file_bytes, run, snapshot, stored, texts_of
+from tests.support.data import NULL, failure, file_bytes, run, snapshot, stored
+from tests.support.text import TEXTS, texts_of
 
 CLEAN = b"".join(b'{"text": "%d %d", "note": "\xe2\x80\xa8 \xc2\x85"}\n' % (n, n * n % 997) for n in range(200))
 CLEAN_TOKENS = [[n, n * n % 997] for n in range(200)]

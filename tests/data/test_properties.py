@@ -17,7 +17,7 @@ from megalite.data.indexed_dataset import IndexedDataset, open_writers, token_ty
 from megalite.data.inspection import describe_dataset, document_text
 from megalite.data.preprocess import streams
 from megalite.errors import UserError
-from tests.support.data import texts_of
+from tests.support.text import texts_of
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 

@@ -12,9 +12,10 @@ from megalite.data.provenance import read_provenance
 from megalite.errors import UserError
 from tests.data.test_tokenizer import assert_same_ids, huggingface_folder, load
 from tests.support import megatron_oracle as oracle
-from tests.support.data import TEXTS, failure, run, stored
+from tests.support.data import failure, run, stored
 from tests.support.jobs import Job
 from tests.support.reading import TINY
+from tests.support.text import TEXTS
 
 MODEL = [*TINY.split(), "--train-iters", "1", "--train-data-path", "out_text_document"]
 TEXT = "the quick <extra> fox"

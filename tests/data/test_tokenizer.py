@@ -10,7 +10,8 @@ from megalite.config.tokenizer import SENTENCEPIECE_TYPES, TokenizerConfig
 from megalite.data.tokenizer import build_tokenizer
 from megalite.errors import UserError
 from tests.support import megatron_oracle as oracle
-from tests.support.data import NULL, TEXTS, failure, run, stored
+from tests.support.data import NULL, failure, run, stored
+from tests.support.text import TEXTS
 
 WITH_SPECIALS = [*TEXTS, "a<|endoftext|>b </s> <s><pad> <extra> c"]
 

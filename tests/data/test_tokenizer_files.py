@@ -10,7 +10,7 @@ from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.tokenizer import build_tokenizer, tokenizer_files, with_files_in
 from megalite.errors import UserError
 from tests.data.test_tokenizer import byte_level_bpe, byte_ranks, huggingface_folder
-from tests.support.data import TEXTS
+from tests.support.text import TEXTS
 
 OWN_TOKENIZER = """
 from transformers import PreTrainedTokenizer

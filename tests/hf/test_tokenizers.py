@@ -14,8 +14,9 @@ from megalite.checkpoint.load import open_checkpoint
 from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.tokenizer import build_tokenizer
 from megalite.hf.tokenizer_out import export_tokenizer
-from tests.support.data import TEXTS, failure, run
+from tests.support.data import failure, run
 from tests.support.hf import LLAMA_FLAGS, NO_BIAS, convert, edit, read, saved_run, their_model
+from tests.support.text import TEXTS
 
 _random = random.Random(0)
 WORDS = ["".join(_random.choices("etaoinshrdlu12", k=_random.randint(1, 7))) for _ in range(300)]

@@ -5,19 +5,15 @@ import pytest
 
 from megalite.commands import main
 from megalite.config.data import DataConfig
-from megalite.config.preprocess import PreprocessConfig
 from megalite.config.tokenizer import TokenizerConfig
 from megalite.data import builder
 from megalite.data.indexed_dataset import IndexedDataset, write_dataset
-from megalite.data.preprocess.formats import read_batches
-from megalite.data.preprocess.records import read_fields
 from megalite.data.splits import Corpora
 from megalite.data.tokenizer import build_tokenizer
 
 ROOT = Path(__file__).resolve().parents[2]
 VOCAB = 1000
 NULL = ["--tokenizer-type", "NullTokenizer", "--vocab-size", VOCAB - 1]
-TEXTS = ["the quick fox", "  two  spaces, a\ttab\nand a line ", "naïve 日本語 🙂", "a\u2028b\x85c", "it's 1234", ""]
 
 
 def random_corpus(prefix, documents, seed=0, longest=40):
@@ -53,13 +49,6 @@ def listed(samples):
 
 def stored(prefix):
     return listed(IndexedDataset(prefix))
-
-
-def texts_of(path, **flags):
-    """What preprocessing would tokenize: for each record, a list of texts or None."""
-    config = PreprocessConfig(input=(str(path),), output_prefix="out", **flags)
-    batches = read_batches(str(path), config, lambda size: None, lambda remark: None)
-    return [texts for batch in batches for _, record in batch for texts in read_fields(record, ["text"])]
 
 
 def file_bytes(prefix):
