@@ -25,6 +25,11 @@ class Pipeline:
         ranks = list(range(self.ranks))
         return ranks + ranks[::-1] if self.schedule == "zb-v" else ranks * self.chunks
 
+    @property
+    def splits_backward(self) -> bool:
+        """Whether backward is split into dgrad and wgrad, as in the zero-bubble schedules."""
+        return self.schedule in ("zb-h1", "zb-v")
+
     def __str__(self) -> str:
         return self.schedule + f" with {self.chunks} stages on each rank" * (self.chunks > 1)
 
