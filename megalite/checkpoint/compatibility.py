@@ -1,12 +1,23 @@
-"""Whether the model that is about to use a checkpoint's weights is the model that was trained."""
+"""Whether a job may use a checkpoint: a different model is refused, and changed flags get a warning.
 
-from collections.abc import Sequence
+The table "What may change" in docs/checkpoints.md lists the rules.
+"""
 
-from megalite.checkpoint.base import Checkpoint
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from megalite.checkpoint.format import Checkpoint, RunMetadata
+from megalite.config.execution import ParallelConfig
+from megalite.config.flags import REQUIRED, build, flag_name, on_resume, refuse
+from megalite.config.job import TOPICS, Config, as_json
+from megalite.config.model import ModelConfig
+from megalite.config.rules import idle_flags
+from megalite.data.tokenizer import Tokenizer
 from megalite.errors import Report, UserError, some_of
 
-_MOST_SHOWN = 4
-_OBJECTIVE = ("objective", "the objective")  # how modifications of the objective begin
+_MAX_SHOWN = 4
+_OBJECTIVE_PREFIXES = ("objective", "the objective")  # how the stored modifications of the objective begin
 
 
 def check_supported(source: Checkpoint, report: Report, *, allow_mismatch: bool) -> None:
@@ -15,47 +26,138 @@ def check_supported(source: Checkpoint, report: Report, *, allow_mismatch: bool)
         report(f"warning: {warning}")
     if source.unsupported:
         problem = f"{source.path} was trained with {', '.join(source.unsupported)}, which megalite does not have"
-        _refuse_unless(allow_mismatch, problem, "", report)
-
-
-def check_modifications(
-    source: Checkpoint, ours: Sequence[str], report: Report, *, allow_mismatch: bool, finetunes: bool = False
-) -> None:
-    """Refuse a checkpoint of another model than this one, whose `modifications` of the stock GPT are `ours`.
-
-    Fine-tuning may bring any objective, and gets only a warning for another model.
-    """
-    theirs = source.run.modifications
-    if theirs is None:
-        return
-    if finetunes:
-        theirs = [change for change in theirs if not change.startswith(_OBJECTIVE)]
-        ours = [change for change in ours if not change.startswith(_OBJECTIVE)]
-    only_theirs = [change for change in theirs if change not in ours]
-    only_ours = [change for change in ours if change not in theirs]
-    sides = []
-    if only_theirs:
-        sides.append(f"there, {some_of(only_theirs, _MOST_SHOWN)}")
-    if only_ours:
-        sides.append(f"here, {some_of(only_ours, _MOST_SHOWN)}")
-    if sides:
-        problem = f"{source.path} was trained with another model ({'; '.join(sides)})"
-        advice = "use the script that trained it, or " if only_theirs else ""
-        _refuse_unless(allow_mismatch or finetunes, problem, advice, report)
+        _refuse_or_warn(problem, report, allowed=allow_mismatch)
 
 
 def check_stock_gpt(source: Checkpoint, report: Report, *, allow_mismatch: bool) -> None:
-    """For commands that build the GPT of the checkpoint's flags."""
+    """Refuse a checkpoint whose model is not the GPT that its flags describe, for commands that build that GPT."""
     check_supported(source, report, allow_mismatch=allow_mismatch)
-    if changes := source.run.modifications:
-        summary = some_of(changes, _MOST_SHOWN)
+    if source.run.modifications:
+        summary = some_of(source.run.modifications, _MAX_SHOWN)
         problem = f"{source.path} was trained with a script's own model ({summary}), not with the stock GPT"
-        _refuse_unless(allow_mismatch, problem, "", report)
+        _refuse_or_warn(problem, report, allowed=allow_mismatch)
 
 
-def _refuse_unless(allowed: bool, problem: str, advice: str, report: Report) -> None:
+def check_modifications(
+    source: Checkpoint, modifications: Sequence[str], report: Report, *, allow_mismatch: bool, finetunes: bool = False
+) -> None:
+    """Refuse a checkpoint whose script modified the stock GPT in other ways than this job's `modifications`.
+
+    Fine-tuning may bring any objective, and gets only a warning for another model.
+    """
+    stored = source.run.modifications
+    if stored is None:
+        return
+    ignored = _OBJECTIVE_PREFIXES if finetunes else ()
+    only_stored = [change for change in stored if change not in modifications and not change.startswith(ignored)]
+    only_here = [change for change in modifications if change not in stored and not change.startswith(ignored)]
+    sides = []
+    if only_stored:
+        sides.append(f"there, {some_of(only_stored, _MAX_SHOWN)}")
+    if only_here:
+        sides.append(f"here, {some_of(only_here, _MAX_SHOWN)}")
+    if sides:
+        problem = f"{source.path} was trained with another model ({'; '.join(sides)})"
+        advice = "use the script that trained it, or " if only_stored else ""
+        _refuse_or_warn(problem, report, allowed=allow_mismatch or finetunes, advice=advice)
+
+
+def _refuse_or_warn(problem: str, report: Report, *, allowed: bool, advice: str = "") -> None:
     if not allowed:
-        raise UserError(
-            f"{problem}; {advice}add --allow-model-mismatch to use the weights although they compute otherwise"
-        )
+        advice += "add --allow-model-mismatch to use the weights although they compute otherwise"
+        raise UserError(f"{problem}; {advice}")
     report(f"warning: {problem}, so the weights compute otherwise")
+
+
+def check_config(
+    config: Config, tokenizer: Tokenizer | None, vocab_size: int, run: RunMetadata, report: Report, *, resumes: bool
+) -> None:
+    """Compare a job with the run that wrote its checkpoint. Unless it `resumes`, only the model has to fit."""
+    stored_model = build(ModelConfig, run.flags)
+    stored = stored_model.architecture() | {"the vocabulary": run.vocab_size}
+    given = config.model.architecture() | {"the vocabulary": vocab_size}
+    differing = [name for name in given if stored[name] != given[name]]
+    refuse([f"{name} is {stored[name]} in the checkpoint, but {given[name]} here" for name in differing])
+    for name, before in stored_model.settings().items():
+        now = config.model.settings()[name]
+        if before != now:
+            report(f"warning: {name} is {before} in the checkpoint, but {now} here, so the model computes otherwise")
+
+    if resumes:
+        for change in (*_changed_flags(config, run), *_changed_script_flags(config, run)):
+            report(f"warning: {change}")
+    if tokenizer and run.tokenizer and run.tokenizer != tokenizer.identity:
+        if resumes:
+            raise UserError(
+                f"the checkpoint was trained with another tokenizer than {tokenizer.name}; "
+                "give that one, or add --finetune to start a new run from its weights"
+            )
+        report("warning: the checkpoint was trained with another tokenizer")
+
+    batch = run.flags.get("global_batch_size")
+    if resumes and batch and batch != config.global_batch_size:
+        if config.run.global_batch_size is None and config.run.step_batch_size_schedule is None:
+            raise UserError(  # no flag asks for the change: it comes from the layout
+                f"the checkpoint's global batch is {batch}, but these ranks make it "
+                f"{config.global_batch_size}; add --global-batch-size {batch}"
+            )
+        report(f"warning: --global-batch-size was {batch} in the checkpoint")
+
+
+def _changed_flags(config: Config, run: RunMetadata) -> Iterator[str]:
+    """Describe each changed flag that has an effect, unless it is declared free on resume or is checked elsewhere."""
+    flags = config.stored_flags()
+    ignored = idle_flags(config, flags)
+    for section in TOPICS.values():
+        for field in dataclasses.fields(section):
+            if on_resume(section, field) != "listed" or field.name in ignored:
+                continue
+            # An import records only its model, and a flag without a default has no value to assume.
+            if field.name not in run.flags and (run.origin == "huggingface" or field.default is REQUIRED):
+                continue
+            before = as_json(run.flags.get(field.name, field.default))  # a release that lacked a flag had its default
+            now = flags[field.name]
+            if before != now and (before or now):  # None, False, 0 and [] all mean "off"
+                yield _describe_change(field.name, before, now)
+
+    if config.model.num_experts and "load_balancing_loss" in config.model.router_losses:  # a loss of each microbatch
+        now = config.run.micro_batch_size
+        before = run.flags.get("micro_batch_size", now)
+        if before != now:
+            yield _describe_change("micro_batch_size", before, now) + ", which aux_loss balances over"
+
+
+def _changed_script_flags(config: Config, run: RunMetadata) -> Iterator[str]:
+    if run.origin != "megalite":
+        return
+    flags = config.stored_script_flags()
+    for name in run.script_flags | flags:
+        before = run.script_flags.get(name)
+        now = flags.get(name)
+        in_both = name in run.script_flags and name in flags
+        if before != now and (in_both or before or now):  # a flag may be added or dropped while it is off
+            yield "the script's " + _describe_change(name, before, now)
+
+
+def changed_joined_samples(config: Config, run: RunMetadata) -> str | None:
+    """Describe a change of micro-batch x DP, which changes the loss of an objective that spans the DP group."""
+    if run.origin != "megalite":
+        return None
+    stored_dp_size = run.flags["world_size"] // build(ParallelConfig, run.flags).model_ranks
+    before = run.flags["micro_batch_size"] * stored_dp_size
+    now = config.run.micro_batch_size * config.data_parallel_size
+    if before == now:
+        return None
+    return f"the objective joined {before} samples in the checkpoint, but {now} here (micro-batch x DP)"
+
+
+def _describe_change(name: str, before: Any, now: Any) -> str:
+    return f"{flag_name(name)} is {_describe_value(before)} in the checkpoint, but {_describe_value(now)} here"
+
+
+def _describe_value(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if value is None or value == []:
+        return "not given"
+    return " ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,4 +1,4 @@
-"""A checkpoint and the text of its steps, for `megalite inspect`. Nothing is written."""
+"""What `megalite inspect` prints of a checkpoint: a summary, or the text that a step trained on. Nothing is written."""
 
 import dataclasses
 import functools
@@ -9,11 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megalite.checkpoint.base import Checkpoint
 from megalite.checkpoint.folder import find_checkpoint
+from megalite.checkpoint.format import Checkpoint, RunMetadata
 from megalite.checkpoint.load import open_checkpoint
-from megalite.checkpoint.manifest import RunMetadata
-from megalite.checkpoint.tokenizer_flags import stored_tokenizer_flags
+from megalite.checkpoint.tokenizer import stored_tokenizer_flags
 from megalite.config.data import SOURCE_FIELDS, DataConfig, parse_blend
 from megalite.config.flags import build, flag_name
 from megalite.config.job import TOPICS, Config
@@ -40,8 +39,9 @@ _BATCH = ("micro_batch_size", "global_batch_size", "rampup_batch_size", "step_ba
 _TOKENIZER = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size")
 
 
-def checkpoint_in(folder: Path) -> Checkpoint:
-    if path := find_checkpoint(folder):
+def open_latest_checkpoint(folder: Path) -> Checkpoint:
+    path = find_checkpoint(folder)
+    if path:
         return open_checkpoint(path)
     datasets = sorted(folder.glob("*.idx"))
     hint = f"; for a dataset, give its prefix, as in {datasets[0].with_suffix('')}" if datasets else ""
@@ -49,13 +49,15 @@ def checkpoint_in(folder: Path) -> Checkpoint:
 
 
 def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[str]:
-    run, progress = checkpoint.run, checkpoint.run.progress
-    parameters, model = sum(map(math.prod, checkpoint.shapes.values())), build(ModelConfig, run.flags)
-    unusual = [f.name for f in dataclasses.fields(model) if getattr(model, f.name) != f.default]
+    run = checkpoint.run
+    progress = run.progress
+    parameters = sum(math.prod(shape) for shape in checkpoint.shapes.values())
+    model = build(ModelConfig, run.flags)
+    non_default = [field.name for field in dataclasses.fields(model) if getattr(model, field.name) != field.default]
     yield f"checkpoint: {checkpoint.path}"
     yield f"origin: {run.origin}"
     yield f"iteration: {progress.iteration:,}"
-    yield f"model: {_as_flags(run, unusual)}"
+    yield f"model: {_as_flags(run, non_default)}"
     yield f"parameters: {parameters:,} in {len(checkpoint.shapes):,} tensors, with a vocabulary of {run.vocab_size:,}"
     yield f"states: {', '.join(checkpoint.states)}"
     yield f"tokenizer: {_as_flags(run, _TOKENIZER)}"
@@ -63,10 +65,10 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[str]:
         return
     yield f"layout: {_as_flags(run, _LAYOUT)}"
     yield f"batch: {_as_flags(run, _BATCH)}"
+    loss_scale = f", loss scale {progress.loss_scale.value:g}" if progress.loss_scale else ""
     yield (
         f"progress: {progress.consumed_train_samples:,} of {run.train_samples:,} training samples, "
-        f"{progress.consumed_valid_samples:,} validation samples, {progress.updates:,} updates"
-        + (f", loss scale {progress.loss_scale.value:g}" if progress.loss_scale else "")
+        f"{progress.consumed_valid_samples:,} validation samples, {progress.updates:,} updates{loss_scale}"
     )
     yield f"data: {_as_flags(run, (*SOURCE_FIELDS, 'split', 'seed', 'dataloader_type'))}"
     if run.data:
@@ -78,10 +80,10 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[str]:
             yield f"  from sample {phase.start:,}: {', '.join(names) or 'a dataset function'}{order}"
 
 
-def step_text(
+def describe_step(
     checkpoint: Checkpoint, step: int, tokenizer_flags: Mapping[str, Any], paths: Sequence[str], cache: str | None
 ) -> Iterator[str]:
-    """`paths` are where the corpora are now. A step after the checkpoint's is what the same job would go on to."""
+    """Yield the samples of a step as text, also of a step still to come. `paths` are where the corpora are now."""
     run = checkpoint.run
     if run.origin == "huggingface" or not (run.data or any(run.flags.get(name) for name in SOURCE_FIELDS)):
         raise UserError(f"{checkpoint.path} records no training data")
@@ -92,7 +94,8 @@ def step_text(
     if run.tokenizer and run.tokenizer != tokenizer.identity:
         yield f"warning: the checkpoint was trained with another tokenizer than {tokenizer.name}"
     record = DataRecord.from_json(run.data) if run.data else _record_from_flags(run, tokenizer, paths)
-    if (samples := record.samples_of_step(step)) is None:
+    samples = record.samples_of_step(step)
+    if samples is None:
         raise UserError(f"--step {step}: the batch size had changed before this checkpoint, which does not say when")
     plan = record.plans[0].begun(samples.start)
     if not plan.phases or not plan.phases[-1].members:
@@ -106,8 +109,10 @@ def step_text(
     indices = IndexCache(cache or run.flags.get("data_cache_path"), print, read_only=True, progress=progress)
     builder = SampleBuilder(run.vocab_size, indices, progress)
     timeline = Timeline(phases, [builder.phase(plan, phase, corpora) for phase in phases], samples.stop)
-    ahead = " (after this checkpoint; right if the data has not changed since)" * (step > run.progress.iteration)
-    yield f"step {step:,}: samples {samples.start:,} to {samples.stop - 1:,}{ahead}"
+    heading = f"step {step:,}: samples {samples.start:,} to {samples.stop - 1:,}"
+    if step > run.progress.iteration:
+        heading += " (after this checkpoint; right if the data has not changed since)"
+    yield heading
     for position in samples:
         window, index = timeline.find(position)
         order, item = window.locate(index)
@@ -116,9 +121,10 @@ def step_text(
 
 
 def _record_from_flags(run: RunMetadata, tokenizer: Tokenizer, paths: Sequence[str]) -> DataRecord:
+    """Work out the sample order of a checkpoint that stores none, such as Megatron's."""
     flags = {name: value for name, value in run.flags.items() if value is not None}
-    topics = {name: build(topic, flags) for name, topic in TOPICS.items()}
-    earlier = earlier_config(run, Config(**topics, world_size=flags.get("world_size", 1)))
+    sections = {name: build(section, flags) for name, section in TOPICS.items()}
+    earlier = earlier_config(run, Config(**sections, world_size=flags.get("world_size", 1)))
     data = DataConfig(seq_length=earlier.data.seq_length, train_data_path=tuple(paths)) if paths else earlier.data
     data = dataclasses.replace(data, allow_tokenizer_mismatch=True)
     try:
@@ -129,7 +135,7 @@ def _record_from_flags(run: RunMetadata, tokenizer: Tokenizer, paths: Sequence[s
 
 
 def _find_corpora(streams: Sequence[Stream], paths: Sequence[str], tokenizer: Tokenizer) -> dict[str, Corpus]:
-    """By content: among `paths`, or where they were last seen."""
+    """Find each corpus by the fingerprint of its content: among `paths`, or where the run last read it."""
     try:
         prefixes, _ = parse_blend(paths)
     except ValueError as error:
@@ -140,18 +146,24 @@ def _find_corpora(streams: Sequence[Stream], paths: Sequence[str], tokenizer: To
     for stream in streams:
         if stream.content == MockCorpus.fingerprint:
             found[stream.content] = MockCorpus(tokenizer.vocab_size, tokenizer.eod)
-        with suppress(UserError):
-            if stream.content not in found:
+        elif stream.content not in found:
+            with suppress(UserError):
                 dataset = IndexedDataset(stream.prefix, files)
                 found.setdefault(dataset.fingerprint, dataset)
-    if lost := [stream.prefix for stream in streams if stream.content not in found]:
+    lost = [stream.prefix for stream in streams if stream.content not in found]
+    if lost:
         raise UserError(f"what the run read at {', '.join(lost)} is no longer there; give its place with --data-path")
     return found
 
 
 def _as_flags(run: RunMetadata, names: Sequence[str]) -> str:
+    """Return stored flags as they would stand on a command line."""
     words = []
     for name in names:
-        if (value := run.flags.get(name)) is not None and value is not False and value != []:
-            words += [flag_name(name), *([] if value is True else value if isinstance(value, list) else [value])]
+        value = run.flags.get(name)
+        if value is None or value is False or value == []:
+            continue
+        words.append(flag_name(name))
+        if value is not True:
+            words += value if isinstance(value, list) else [value]
     return " ".join(map(str, words)) or "not recorded"

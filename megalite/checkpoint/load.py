@@ -1,43 +1,131 @@
-"""Each rank reads the boxes that overlap its own elements."""
+"""Loading with resharding: each rank reads the stored boxes that overlap its own shards, and checks every byte."""
 
+import functools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from megalite.checkpoint.base import Checkpoint
-from megalite.checkpoint.faults import exists
-from megalite.checkpoint.manifest import MANIFEST
+import torch
+from torch import Tensor
+
+from megalite.checkpoint.format import (
+    INDEX,
+    MANIFEST,
+    Checkpoint,
+    StoredBox,
+    detect_corruption,
+    read_index_page,
+    read_manifest,
+)
 from megalite.checkpoint.megatron.reader import MegatronCheckpoint
-from megalite.checkpoint.native import NativeCheckpoint
+from megalite.checkpoint.shards import ShardReader, local_chunks
 from megalite.core.comm import Group, all_ranks_or_raise
+from megalite.core.sharding import Box
 from megalite.core.zero.store import ParameterStore
-from megalite.errors import UserError
-from megalite.fs import retrying
+from megalite.errors import CorruptCheckpointError, UserError
+from megalite.fs import exists, retry_io
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """`path` is what `find_checkpoint` gave."""
+    """Open one checkpoint, megalite's or Megatron's, as `find_checkpoint` names it."""
     reader = NativeCheckpoint if exists(path / MANIFEST) else MegatronCheckpoint
-    return retrying(lambda: reader(path), path)
+    return retry_io(lambda: reader(path), path)
 
 
 def load_checkpoint(
     source: Checkpoint, store: ParameterStore, states: Sequence[str], world: Group, *, partial: bool = False
 ) -> None:
-    """Fill the master weights and the given moments, or fail on all ranks.
+    """Fill the master weights and the optimizer states among `states`, or fail on all ranks.
 
-    With `partial`, a tensor that only one side has is passed over.
+    With `partial`, a tensor that only one side has is skipped, as by torch's `strict=False`.
     """
-    ours, theirs = store.specs.keys(), source.shapes.keys()
-    for name in sorted(ours & theirs if partial else ours | theirs):
-        stored, wanted = source.shapes.get(name, "absent"), store.specs[name].shape if name in ours else "absent"
+    shapes = {name: spec.shape for name, spec in store.specs.items()}
+    names = shapes.keys() & source.shapes.keys() if partial else shapes.keys() | source.shapes.keys()
+    for name in sorted(names):
+        stored = source.shapes.get(name, "absent")
+        wanted = shapes.get(name, "absent")
         if stored != wanted:
             raise UserError(f"{name} is {stored} in {source.path}, but {wanted} in this model")
 
-    def fill() -> None:
-        for pieces in zip(*map(store.local_shards, states), strict=True):  # a box's states lie together
-            for state, piece in zip(states, pieces, strict=True):
-                if piece.spec.name in theirs:
-                    piece.values.copy_(source.read(state, piece.spec.name, piece.box))
+    def read_local_chunks() -> None:
+        for chunk in local_chunks(store, states, owned_only=False):
+            if chunk.name in names:
+                for state, values in zip(chunk.states, chunk.values, strict=True):
+                    values.copy_(source.read(state, chunk.name, chunk.box))
 
-    all_ranks_or_raise(world, fill)
+    all_ranks_or_raise(world, read_local_chunks)
     store.copy_main_to_model()
+
+
+class NativeCheckpoint:
+    """A `Checkpoint` in megalite's own format."""
+
+    unsupported: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+    def __init__(self, path: Path) -> None:
+        manifest = read_manifest(path)
+        self.path = path
+        self.run = manifest.run
+        self.states = manifest.states
+        self.shapes = manifest.shapes
+        self._manifest = manifest
+        self._open_shard = functools.lru_cache(64)(lambda name: ShardReader(path / name, *manifest.files[name]))
+        self._read_page = functools.lru_cache(64)(lambda page: read_index_page(path, page))
+
+        missing = manifest.files.keys() - os.listdir(path)  # one call, however many ranks there were
+        if missing:
+            raise CorruptCheckpointError(f"{path / min(missing)} is missing")
+        if manifest.pages:
+            with detect_corruption(path / INDEX):
+                size = (path / INDEX).stat().st_size
+                expected = sum(page.length for pages in manifest.pages.values() for page in pages)
+                if size != expected:
+                    raise ValueError(f"it has {size:,} bytes, and {MANIFEST} says {expected:,}")
+
+    def boxes(self, name: str, box: Box) -> list[StoredBox]:
+        """Return the stored boxes of a tensor that overlap `box`."""
+        candidates = list(self._manifest.boxes.get(name, ()))
+        for page in self._manifest.pages.get(name, ()):
+            if _overlap(page.bounds, box):
+                candidates += retry_io(functools.partial(self._read_page, page), self.path)
+        return [stored for stored in candidates if _overlap(stored.box, box)]
+
+    def read(self, state: str, name: str, box: Box) -> Tensor:
+        boxes = self.boxes(name, box)
+        overlaps = [stored.box.intersect(box) for stored in boxes]
+        not_covered = CorruptCheckpointError(f"{self.path / MANIFEST} is damaged: its boxes do not cover {name}")
+        if not boxes or sum(overlap.numel for overlap in overlaps) != box.numel:
+            raise not_covered
+        # Read before the result is allocated, so that its size is one that the files really have.
+        tensors = [self._read_stored(state, name, stored) for stored in boxes]
+        if len(boxes) == 1:
+            return tensors[0][box.within(boxes[0].box)]
+        result = tensors[0].new_empty(box.shape)
+        filled = torch.zeros(box.shape, dtype=torch.bool)
+        for stored, overlap, values in zip(boxes, overlaps, tensors, strict=True):
+            result[overlap.within(box)] = values[overlap.within(stored.box)]
+            filled[overlap.within(box)] = True
+        if not filled.all():
+            raise not_covered
+        return result
+
+    def _read_stored(self, state: str, name: str, stored: StoredBox) -> Tensor:
+        with detect_corruption(self.path / INDEX):
+            file = self.path / stored.file
+            checksum = stored.checksums[self.states.index(state)]  # every tensor has the same states
+
+        def attempt() -> Tensor:
+            with detect_corruption(file):
+                try:
+                    return self._open_shard(stored.file).read(state, name, stored.box, checksum)
+                except OSError:
+                    self._open_shard.cache_clear()  # a stale handle stays stale
+                    raise
+
+        return retry_io(attempt, file)
+
+
+def _overlap(one: Box, other: Box) -> bool:
+    corners = zip(one.start, one.shape, other.start, other.shape, strict=True)
+    return all(a < b + b_size and b < a + a_size for a, a_size, b, b_size in corners)

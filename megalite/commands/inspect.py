@@ -1,8 +1,9 @@
-"""`megalite inspect`"""
+"""`megalite inspect`: describe a dataset or a checkpoint, or print a document or the samples of a step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from megalite.config.command_line import split_phrases
 from megalite.config.flags import FlagParser, build, flag
@@ -27,31 +28,38 @@ def main(argv: Sequence[str]) -> None:
     if not argv or argv[0].startswith("-"):
         parser.read([word for word in argv if word in ("-h", "--help")])
         raise UserError("give a dataset's prefix or a checkpoint's folder first: megalite inspect PATH [FLAGS]")
-    path, given = split_phrases(argv)[0].values[0], parser.read(argv[1:])
+    path = split_phrases(argv)[0].values[0]
+    given = parser.read(argv[1:])
     config = build(InspectConfig, given)
     tokenizer_flags = {name: value for name, value in given.items() if not hasattr(config, name)}
 
-    # Imported late, so that --help and flag errors come at once, and a dataset needs no torch.
     if Path(path).is_dir() and not Path(f"{path}.idx").exists():
-        if config.document is not None:
-            raise UserError(f"--document needs a dataset's prefix, and {path} is a folder")
-        from megalite.checkpoint.inspection import checkpoint_in, describe_checkpoint, step_text
-
-        checkpoint = checkpoint_in(Path(path))
-        if config.step is None:
-            lines = describe_checkpoint(checkpoint)
-        else:
-            lines = step_text(checkpoint, config.step, tokenizer_flags, config.data_path, config.data_cache_path)
+        lines = _inspect_checkpoint(path, config, tokenizer_flags)
     else:
-        from megalite.data.indexed_dataset import IndexedDataset
-        from megalite.data.inspection import describe_dataset, document_text
-
-        dataset = IndexedDataset(path)
-        if config.step is not None:
-            raise UserError(f"--step needs a checkpoint, and {path} is a dataset")
-        if config.document is None:
-            lines = describe_dataset(dataset)
-        else:
-            lines = document_text(dataset, config.document, tokenizer_flags)
+        lines = _inspect_dataset(path, config, tokenizer_flags)
     for line in lines:
         print(line)
+
+
+def _inspect_checkpoint(path: str, config: InspectConfig, tokenizer_flags: Mapping[str, Any]) -> Iterable[str]:
+    if config.document is not None:
+        raise UserError(f"--document needs a dataset's prefix, and {path} is a folder")
+    # Imported late, so that --help and flag errors come at once, and a dataset needs no torch.
+    from megalite.checkpoint.inspection import describe_checkpoint, describe_step, open_latest_checkpoint
+
+    checkpoint = open_latest_checkpoint(Path(path))
+    if config.step is None:
+        return describe_checkpoint(checkpoint)
+    return describe_step(checkpoint, config.step, tokenizer_flags, config.data_path, config.data_cache_path)
+
+
+def _inspect_dataset(prefix: str, config: InspectConfig, tokenizer_flags: Mapping[str, Any]) -> Iterable[str]:
+    from megalite.data.indexed_dataset import IndexedDataset
+    from megalite.data.inspection import describe_dataset, document_text
+
+    dataset = IndexedDataset(prefix)
+    if config.step is not None:
+        raise UserError(f"--step needs a checkpoint, and {prefix} is a dataset")
+    if config.document is None:
+        return describe_dataset(dataset)
+    return document_text(dataset, config.document, tokenizer_flags)

@@ -12,7 +12,7 @@ from collections import Counter
 
 import pytest
 
-from megalite.checkpoint.manifest import read_manifest
+from megalite.checkpoint.format import read_manifest
 from megalite.core.comm import Group
 from megalite.errors import UserError
 from megalite.training.trainer import Trainer
@@ -66,7 +66,7 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(gpt2, tmp_
     job = job.plus(f"--save {root} --load {root} --save-interval 2 --keep-last-checkpoints 2")
     for number in range(KILLS):
         kind = generator.choice(["saving", "saving", "training", "training", "start-up"])
-        victim = generator.choice([0, generator.randrange(4)] if kind == "saving" else range(4))  # 0 also publishes
+        victim = generator.choice([0, generator.randrange(4)] if kind == "saving" else range(4))  # 0 also commits
         most = {"saving": 2 if victim else 20, "training": 40, "start-up": 6}[kind]
         before = functools.partial(arm, victim, kind, 2 * number + 1, generator.randrange(most), note)
         with pytest.raises(UserError, match=f"rank {victim} ended with status -9"):

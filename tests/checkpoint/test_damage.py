@@ -6,13 +6,11 @@ import shutil
 
 import pytest
 
-from megalite.checkpoint import faults
 from megalite.checkpoint.folder import TRACKER
-from megalite.checkpoint.origin import flags_from_checkpoint
-from megalite.checkpoint.search import find_resume_source
+from megalite.checkpoint.resume import find_resume_source, flags_from_checkpoint
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.config.parsing import parse_job
-from megalite.errors import UserError
+from megalite.errors import CorruptCheckpointError, UserError
 from megalite.training.startup import start
 from tests.support.checkpoints import contents, copy_of, flip_a_bit, kept
 from tests.support.jobs import logged
@@ -44,7 +42,7 @@ def test_these_are_all_of_a_checkpoints_files(uninterrupted):
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_any_damage_to_any_file_is_named(root, name, damage):
     DAMAGE[damage](root / "iter_0000006" / name)
-    with pytest.raises(faults.CorruptCheckpointError, match=f"iter_0000006/{name}"):
+    with pytest.raises(CorruptCheckpointError, match=f"iter_0000006/{name}"):
         contents(root / "iter_0000006")
 
 
@@ -52,8 +50,8 @@ def test_any_damage_to_any_file_is_named(root, name, damage):
 def test_a_damaged_tracker_is_named_and_is_no_fresh_start(root, text, taken):
     (root / TRACKER).unlink() if text is None else (root / TRACKER).write_text(text)
     warnings = []
-    origin = find_resume_source(CheckpointConfig(load=str(root), save=str(root)), warn=warnings.append)
-    assert origin.checkpoint.run.progress.iteration == taken
+    source = find_resume_source(CheckpointConfig(load=str(root), save=str(root)), warn=warnings.append)
+    assert source.checkpoint.run.progress.iteration == taken
     assert [TRACKER in warning for warning in warnings] == [True]
 
 

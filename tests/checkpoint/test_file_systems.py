@@ -13,16 +13,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megalite import fs as retry
-from megalite.checkpoint import faults
-from megalite.checkpoint.claim import Claim
-from megalite.checkpoint.folder import TRACKER, find_checkpoint
+from megalite import fs
+from megalite.checkpoint.folder import TRACKER, WriterLease, find_checkpoint
 from megalite.checkpoint.load import open_checkpoint
-from megalite.checkpoint.search import find_resume_source
-from megalite.checkpoint.whole import save_whole_tensors
+from megalite.checkpoint.resume import find_resume_source
+from megalite.checkpoint.save import save_full_tensors
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.core.sharding import Box
-from megalite.errors import UserError
+from megalite.errors import CorruptCheckpointError, UserError
 from tests.support.checkpoints import contents, copy_of, flip_a_bit, kept
 from tests.support.jobs import logged
 
@@ -66,7 +64,7 @@ def plant(patch, error_of):
     for name in CALLS:
         patch.setattr(os, name, wrap(name, getattr(os, name)))
     patch.setattr(io, "open", wrap("open", open_file))
-    patch.setattr(retry, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: None))
+    patch.setattr(fs, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: None))
 
 
 def once_at_each_place(root, failed):
@@ -77,7 +75,7 @@ def once_at_each_place(root, failed):
         if not path.startswith(str(root)):
             return None
         frames = [(Path(frame.f_code.co_filename), line) for frame, line in traceback.walk_stack(None)]
-        own = [(file.name, line) for file, line in frames if Path(faults.__file__).parents[1] in file.parents]
+        own = [(file.name, line) for file, line in frames if Path(fs.__file__).parent in file.parents]
         cleans_up = any(file.name in ("shutil.py", "posixpath.py") for file, _ in frames)  # these pass over errors
         if not own or cleans_up or (call, *own) in failed:
             return None
@@ -101,7 +99,7 @@ def resume_on_a_flaky_mount(mpu, job, root):
 
 def test_a_passing_error_at_any_call_of_a_load_or_a_save_costs_nothing(six_steps, root, uninterrupted):
     (root / TRACKER).write_text("4")
-    Claim.take(root)  # as a killed job leaves it
+    WriterLease.acquire(root)  # as a killed job leaves it
     (first, calls), (second, _) = six_steps.plus(f"--load {root} --save {root}").run(resume_on_a_flaky_mount, root)
     assert (first, second, kept(root), (root / TRACKER).read_text()) == (4, 4, ["2", "4", "6", "6.replaced-1"], "6")
     assert calls >= {"stat", "listdir", "open", "read", "mkdir", "fsync", "rename", "replace"}
@@ -112,8 +110,8 @@ def test_a_passing_error_does_not_change_which_run_a_finetuning_resumes(six_step
     six_steps.plus(f"--load {root} --save {root} --finetune --exit-interval 1", dp=1).train()
     (root / TRACKER).unlink()
     plant(monkeypatch, once_at_each_place(root, set()))
-    origin = find_resume_source(CheckpointConfig(load=str(root), save=str(root), finetune=True))
-    assert (origin.checkpoint.path.name, origin.resumes) == ("iter_0000001", True)
+    source = find_resume_source(CheckpointConfig(load=str(root), save=str(root), finetune=True))
+    assert (source.checkpoint.path.name, source.resumes) == ("iter_0000001", True)
 
 
 def test_megatrons_checkpoints_are_retried_too(megatron_runs, monkeypatch):
@@ -133,11 +131,11 @@ def fail_for_good(mpu, job, name):
     def error_of(call, path):
         return errno.EIO if path.endswith(name) and call in ("open", "listdir") else None
 
-    retry.RETRY_SECONDS = 0.05
+    fs.RETRY_SECONDS = 0.05
     plant(pytest.MonkeyPatch(), error_of)
     with pytest.raises(UserError, match=f"{name}: Input/output error, for") as error:
         job.start(mpu, quiet=True)
-    assert not isinstance(error.value, faults.CorruptCheckpointError)
+    assert not isinstance(error.value, CorruptCheckpointError)
 
 
 @pytest.mark.parametrize("name", ["checkpoints", TRACKER, "4/manifest.json", "4/rank_00001.safetensors"])
@@ -173,7 +171,7 @@ def start_on_object_storage(mpu, job, root):
         return errno.EMFILE if call in ("rename", "replace") and os.path.isdir(path) and os.listdir(path) else None
 
     plant(pytest.MonkeyPatch(), error_of)
-    as_in_convert = partial(save_whole_tensors, root, run=None, shards=[], make=None, tokenizer_files={})
+    as_in_convert = partial(save_full_tensors, root, run=None, shards=[], make=None, tokenizer_files={})
     for start in (lambda: job.start(mpu, quiet=True), as_in_convert):
         with pytest.raises(UserError, match="cannot rename folders"):
             start()

@@ -10,16 +10,24 @@ from pathlib import Path
 import pytest
 import torch
 
-from megalite.checkpoint import index, native
-from megalite.checkpoint.claim import Claim
-from megalite.checkpoint.manifest import FORMAT_VERSION, RunMetadata, read_manifest, sealed
-from megalite.checkpoint.shard import Part, write_shard
+from megalite.checkpoint import load
+from megalite.checkpoint.format import (
+    FORMAT_VERSION,
+    INDEX,
+    RunMetadata,
+    checksummed_json,
+    read_index_page,
+    read_manifest,
+    write_manifest,
+)
+from megalite.checkpoint.shards import ShardReader, StateChunk, write_shard
 from megalite.core.sharding import Box, boxes_of_range
 from megalite.core.train_state import TrainState
 from megalite.errors import CorruptCheckpointError, UserError
 from tests.support.checkpoints import contents
 
 VERSION_1 = Path(__file__).parent / "version_1" / "iter_0000002"
+VERSION_2 = Path(__file__).parent / "version_2" / "iter_0000002"
 ODD = [None, True, -1, 0, 1, 3, 2**40, 2**70, 0.5, "", "../x.safetensors", "rank_00001.safetensors", [], {}, [[]], [0]]
 
 
@@ -28,17 +36,18 @@ def write(root, tensors, ranks):
     run = RunMetadata(
         flags={}, vocab_size=5, tokenizer="", schedule={}, train_samples=1, progress=TrainState(iteration=2)
     )
-    claim, receipts = Claim.take(root), []
-    claim.draft(2).mkdir()
+    folder = root / "iter_0000002"
+    folder.mkdir()
+    shards = []
     for rank in range(ranks):
-        parts = []
+        chunks = []
         for name, x in tensors.items():
-            whole = Box((0,) * x.dim(), tuple(x.shape))
-            for box in boxes_of_range(whole, x.numel() * rank // ranks, x.numel() * (rank + 1) // ranks):
-                parts.append(Part(name, box, [x[box.within(whole)]]))
-        receipts.append(write_shard(claim.draft(2) / f"rank_{rank:05d}.safetensors", ["weight"], parts))
-    claim.publish(run, ["weight"], {name: tuple(x.shape) for name, x in tensors.items()}, receipts)
-    return root / "iter_0000002"
+            full = Box((0,) * x.dim(), tuple(x.shape))
+            for box in boxes_of_range(full, x.numel() * rank // ranks, x.numel() * (rank + 1) // ranks):
+                chunks.append(StateChunk(name, box, ["weight"], [x[box.within(full)]]))
+        shards.append(write_shard(folder / f"rank_{rank:05d}.safetensors", chunks))
+    write_manifest(folder, run, ["weight"], {name: tuple(x.shape) for name, x in tensors.items()}, shards)
+    return folder
 
 
 @pytest.fixture(params=[1, 2])
@@ -97,7 +106,7 @@ def test_nonsense_under_a_right_checksum_is_never_misread(folder):
         mutate_json(content, generator)
         checksum = zlib.crc32(json.dumps(content, sort_keys=True).encode())
         old = json.dumps({"version": 1, "checksum": checksum} | content).encode()
-        path.write_bytes(old if version == 1 else sealed({"version": version} | content))
+        path.write_bytes(old if version == 1 else checksummed_json({"version": version} | content))
         read = outcome(folder)
         refused += read is None
         # A smaller shape describes a corner of the tensor, which the model's own shape then refuses.
@@ -107,14 +116,14 @@ def test_nonsense_under_a_right_checksum_is_never_misread(folder):
 
 def test_nonsense_in_the_index_is_never_misread(tmp_path):
     folder, generator = write(tmp_path, {"a": torch.arange(36.0).view(6, 6)}, 4), random.Random(2)
-    expected, line = contents(folder), (folder / index.INDEX).read_bytes()
+    expected, line = contents(folder), (folder / INDEX).read_bytes()
     content = json.loads((folder / "manifest.json").read_bytes())
     del content["checksum"]
     for _ in range(400):
         mutate_json(rows := json.loads(line), generator)
-        (folder / index.INDEX).write_bytes(changed := json.dumps(rows).encode())
+        (folder / INDEX).write_bytes(changed := json.dumps(rows).encode())
         content["pages"]["a"][0][3:] = len(changed), zlib.crc32(changed)
-        (folder / "manifest.json").write_bytes(sealed(content))
+        (folder / "manifest.json").write_bytes(checksummed_json(content))
         assert outcome(folder) in (None, expected)
 
 
@@ -130,17 +139,35 @@ def test_a_huge_file_is_refused_unread(tmp_path):
 
 
 def test_a_later_format_is_not_taken_for_damage(tmp_path):
-    (tmp_path / "manifest.json").write_bytes(sealed({"version": FORMAT_VERSION + 1}))
+    (tmp_path / "manifest.json").write_bytes(checksummed_json({"version": FORMAT_VERSION + 1}))
     with pytest.raises(UserError, match="a newer megalite") as error:
         read_manifest(tmp_path)
     assert not isinstance(error.value, CorruptCheckpointError)
 
 
 def test_a_rank_reads_only_its_own_pages_and_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "PAGE_ROWS", 4)
+    monkeypatch.setattr("megalite.checkpoint.format.PAGE_ROWS", 4)
     values, pages, files = torch.arange(64.0 * 6).view(64, 6), [], []
     folder = write(tmp_path, {"a": values}, 32)
-    monkeypatch.setattr(native, "read_page", lambda *args: pages.append(args) or index.read_page(*args))
-    monkeypatch.setattr(native, "check_header", lambda path, *_: files.append(path.name))
-    assert torch.equal(native.NativeCheckpoint(folder).read("weight", "a", Box((10, 0), (3, 6))), values[10:13])
+    monkeypatch.setattr(load, "read_index_page", lambda *args: pages.append(args) or read_index_page(*args))
+    monkeypatch.setattr(load, "ShardReader", lambda path, *args: files.append(path.name) or ShardReader(path, *args))
+    assert torch.equal(load.NativeCheckpoint(folder).read("weight", "a", Box((10, 0), (3, 6))), values[10:13])
     assert (len(pages), files) == (1, ["rank_00005.safetensors", "rank_00006.safetensors"])
+
+
+def test_a_scripts_flags_are_told_from_megalites_in_format_2(tmp_path):
+    content = json.loads((VERSION_2 / "manifest.json").read_bytes())
+    del content["checksum"]
+    released = content["run"]["flags"]
+
+    def split(flags):
+        content["run"]["flags"] = flags
+        (tmp_path / "manifest.json").write_bytes(checksummed_json(content))
+        run = read_manifest(tmp_path).run
+        return run.flags, run.script_flags
+
+    script_flags = {"temperature": 2.0, "tf32": True}  # megalite has since got a --tf32 of its own
+    assert split(released) == (released, {})
+    assert split(released | script_flags) == (released, script_flags)
+    imported = {"num_layers": 2, "tokenizer_type": "NullTokenizer", "seq_length": 4}  # all that an import records
+    assert split(imported) == (imported, {})

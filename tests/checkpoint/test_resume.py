@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from megalite.checkpoint.manifest import read_manifest
-from megalite.checkpoint.native import NativeCheckpoint
+from megalite.checkpoint.format import read_manifest
+from megalite.checkpoint.load import NativeCheckpoint
 from megalite.core.sharding import Box
 from megalite.errors import UserError
 from tests.support.jobs import (

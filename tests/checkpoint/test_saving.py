@@ -12,11 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from megalite.checkpoint import faults, retention, save
-from megalite.checkpoint.claim import Claim
-from megalite.checkpoint.folder import TRACKER
-from megalite.checkpoint.manifest import read_manifest
-from megalite.checkpoint.retention import Retention
+from megalite import fs
+from megalite.checkpoint import save
+from megalite.checkpoint.folder import TRACKER, Retention, WriterLease
+from megalite.checkpoint.format import read_manifest
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.core.comm import Group
 from megalite.core.train_state import TrainState
@@ -65,7 +64,7 @@ def train_past_a_held_save(mpu, job, root):
     session.close()
 
 
-def test_a_background_save_holds_its_own_step_and_publishes_itself(six_steps, uninterrupted, tmp_path):
+def test_a_background_save_holds_its_own_step_and_commits_itself(six_steps, uninterrupted, tmp_path):
     six_steps.plus(f"--async-save --save {tmp_path}").run(train_past_a_held_save, tmp_path)
     for name in ("iter_0000002", "iter_0000004"):
         assert contents(tmp_path / name) == contents(uninterrupted / name)
@@ -77,7 +76,7 @@ def fail_during_a_save(mpu):
 
     def failing(trainer, *args):
         if trainer.progress.iteration == 2:
-            threading.Timer(0.3 * (1 - mpu.rank), gate.set).start()  # the publisher is last
+            threading.Timer(0.3 * (1 - mpu.rank), gate.set).start()  # the committing rank is last
             raise UserError("a planted failure")
         return take_step(trainer, *args)
 
@@ -173,7 +172,7 @@ def test_retention_leaves_what_is_not_its_own_and_counts_only_good_checkpoints(u
 
     def going(published=8, damaged=(), lineage=own.lineage, **flags):
         run = dataclasses.replace(own, progress=TrainState(iteration=published), lineage=lineage)
-        return [int(path.name[5:]) for path in Retention(root, CheckpointConfig(**flags), damaged).expired(run)]
+        return [int(path.name[5:]) for path in Retention(CheckpointConfig(**flags), damaged).expired(root, run)]
 
     assert going() == going(save_retain_interval=100) == going(keep_last_checkpoints=1, lineage="another") == []
     assert going(keep_last_checkpoints=1) == [6, 4, 2]
@@ -191,12 +190,14 @@ def test_retention_leaves_what_is_not_its_own_and_counts_only_good_checkpoints(u
 def test_retention_reads_a_kept_manifest_once_and_again_before_it_goes(uninterrupted, tmp_path, monkeypatch):
     root, reads = copy_of(uninterrupted, tmp_path), []
     own = read_manifest(root / "iter_0000006").run
-    monkeypatch.setattr(retention, "read_manifest", lambda path: reads.append(path.name[-1]) or read_manifest(path))
-    keeper = Retention(root, CheckpointConfig(keep_last_checkpoints=3), ())
-    assert [list(keeper.expired(own)) for _ in range(3)] == [[], [], []]
+    monkeypatch.setattr(
+        "megalite.checkpoint.folder.read_manifest", lambda path: reads.append(path.name[-1]) or read_manifest(path)
+    )
+    keeper = Retention(CheckpointConfig(keep_last_checkpoints=3), ())
+    assert [list(keeper.expired(root, own)) for _ in range(3)] == [[], [], []]
     assert reads == ["4", "2"]
     (root / "iter_0000002" / "notes.txt").touch()
-    assert list(keeper.expired(dataclasses.replace(own, progress=TrainState(iteration=8)))) == []
+    assert list(keeper.expired(root, dataclasses.replace(own, progress=TrainState(iteration=8)))) == []
     assert reads == ["4", "2", "6", "2"]
 
 
@@ -222,20 +223,20 @@ def test_of_two_jobs_on_one_folder_only_the_later_can_save(six_steps, uninterrup
     assert contents(tmp_path / "iter_0000004") == contents(uninterrupted / "iter_0000004")
 
 
-def test_a_job_that_was_taken_over_can_neither_publish_nor_remove(uninterrupted, tmp_path):
+def test_a_job_that_was_taken_over_can_neither_commit_nor_remove(uninterrupted, tmp_path):
     root = copy_of(uninterrupted, tmp_path)
-    older, manifest = Claim.take(root), read_manifest(root / "iter_0000002")
-    older.draft(2).mkdir()
-    Claim.take(root)
+    older = WriterLease.acquire(root)
+    older.temporary_folder(2).mkdir()
+    WriterLease.acquire(root)
     with pytest.raises(FileNotFoundError):
-        older.publish(manifest.run, manifest.states, manifest.shapes, [])
+        older.commit(2)
     with pytest.raises(FileNotFoundError):
         older.remove(root / "iter_0000006")
     assert (kept(root), (root / TRACKER).read_text()) == (["2", "4", "6"], "6")
 
 
 def show_files_late(mpu):
-    """The first rank gets receipts late and in part; the second, the checkpoint and the job's folder."""
+    """Rank 0 sees a done marker late and in part; rank 1, the checkpoint and the folder of the writer lease."""
     read, stat, looks = Path.read_bytes, Path.stat, {}
 
     def late(path):
@@ -264,7 +265,7 @@ def test_files_that_show_late_are_waited_for(six_steps, uninterrupted, tmp_path)
 
 
 def start_on_separate_disks(mpu, job, folder):
-    faults.PATIENCE = 0.2
+    fs.VISIBILITY_SECONDS = 0.2
     with pytest.raises(UserError, match=r"all ranks must see .* \(rank 1\)"):
         job.plus(f"--save {folder}/{mpu.rank}").start(mpu, quiet=True)
 

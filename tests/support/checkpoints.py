@@ -1,6 +1,6 @@
 import shutil
 
-from megalite.checkpoint.native import NativeCheckpoint
+from megalite.checkpoint.load import NativeCheckpoint
 from megalite.core.sharding import Box
 
 
