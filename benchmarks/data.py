@@ -31,11 +31,11 @@ import sentencepiece
 
 from megalite.config.data import DataConfig
 from megalite.config.tokenizer import TokenizerConfig
-from megalite.data.cache import _read
+from megalite.data.builder import DatasetBuilder
+from megalite.data.index_cache import BuildProgress, read_entry
 from megalite.data.indexed_dataset import HEADER, MAGIC
-from megalite.data.progress import BuildProgress
-from megalite.data.sources import normalized
-from megalite.data.splits import Corpora
+from megalite.data.plan import new_plan
+from megalite.data.splits import TRAIN, Corpora, normalized
 from megalite.data.tokenizer import build_tokenizer
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -172,8 +172,9 @@ def start_rank(words: tuple[str, ...], samples: int) -> tuple[Cost, str]:
     progress = BuildProgress(heartbeat=lambda: beats.append(time.thread_time()), interval=0.01)
     with measured(os.getpid()) as cost:
         corpora = Corpora(config, tokenizer, (samples, 0, 0), VOCAB, lambda line: None, progress=progress)
-        plan = corpora.planner(0, 1, None).fresh()
-        (train,) = corpora.build(0, plan, plan.phases)
+        split = corpora.splits[TRAIN]
+        plan = new_plan(split, seed=1, cycle=None)
+        train = DatasetBuilder(VOCAB, corpora.cache).build(plan, plan.phases[0], split.by_fingerprint())
         assert len(train[samples - 1]) == SEQ_LENGTH + 1
     beats.append(time.thread_time())
     progress.close()
@@ -200,7 +201,8 @@ def compare_blend(entry: Path, weights: np.ndarray) -> tuple[Cost, bool]:
     warnings.simplefilter("ignore")  # about its missing GPU libraries
     from megatron.core.datasets.helpers import build_blending_indices
 
-    ours, shares = _read(entry), normalized(normalized(weights))
+    ours = read_entry(entry, on_progress=lambda fraction: None)
+    shares = normalized(normalized(weights))
     assert ours is not None
     corpora, items = np.zeros(len(ours[0]), np.int16), np.zeros(len(ours[0]), np.int64)
     with measured(0) as cost:

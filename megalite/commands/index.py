@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> None:
     # Imported late, so that --help and flag errors come at once.
     from megalite.checkpoint.origin import resolve_job
     from megalite.checkpoint.search import find_resume_source
-    from megalite.data.job_data import build_indices
+    from megalite.data.builder import build_indices
     from megalite.fs import terminating_like_ctrl_c
     from megalite.streams import print_line
 

@@ -12,8 +12,8 @@ def main(argv: Sequence[str]) -> None:
     refuse(list(config.problems()))
 
     # Imported late, so that --help and flag errors come at once.
-    from megalite.data.merge import merge
+    from megalite.data.indexed_dataset import merge_datasets
     from megalite.fs import terminating_like_ctrl_c
 
     with terminating_like_ctrl_c():
-        merge(config, print)
+        merge_datasets(config, print)

@@ -1,30 +1,36 @@
-"""Megatron's dataset format: token ids back to back in PREFIX.bin, and where each sequence lies in PREFIX.idx.
+"""Read, write and merge Megatron's indexed datasets.
 
-After its header, the .idx holds these little-endian, unaligned tables:
+PREFIX.bin holds token ids back to back. After its header, PREFIX.idx holds these little-endian, unaligned tables:
 
     int32[sequences]      tokens in each sequence
     int64[sequences]      byte offset of each sequence in the .bin
     int64[documents + 1]  0, then the number of sequences up to the end of each document
     int8[sequences]       in multimodal datasets only, the mode of each sequence
+
+megalite adds PREFIX.megalite.json, the provenance: which tokenizer made the dataset.
 """
 
 import errno
 import hashlib
+import json
 import os
 import shutil
 import struct
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, reduce
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from tqdm import tqdm
 
+from megalite.config.preprocess import MergeConfig
 from megalite.data.open_files import CHUNK, DataFile, FileArray, OpenFiles, in_chunks
-from megalite.errors import UserError
+from megalite.data.tokenizer import Tokenizer
+from megalite.errors import Report, UserError
 from megalite.fs import Staging
 
 Prefix = str | os.PathLike[str]
@@ -34,17 +40,15 @@ HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, docum
 TOKEN_TYPES = {
     code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()
 }
-PROBES, PROBE_TOKENS = 16, 1 << 14  # the stretches of a .bin that enter its fingerprint
+PROBES = 16  # stretches of a .bin that enter its fingerprint
+PROBE_TOKENS = 1 << 14
+PROVENANCE_VERSION = 1
+PROVENANCE_SUFFIX = ".megalite.json"
 
 
 def token_type(vocab_size: int) -> np.dtype:
-    """Megatron's choice of width, whose limit lies a little below 2**16."""
+    """Return the dtype that Megatron chooses. Its limit for uint16 lies a little below 2**16."""
     return np.dtype("<u2" if vocab_size < 65500 else "<i4")
-
-
-class _DocumentTable(NamedTuple):
-    bounds: np.ndarray
-    unplaced: int  # sequences at the end that the stored table left out
 
 
 class IndexedDataset:
@@ -55,7 +59,8 @@ class IndexedDataset:
         self.prefix = os.fspath(prefix)
         if self.prefix.endswith((".bin", ".idx")) and not os.path.exists(f"{self.prefix}.idx"):
             self.prefix = self.prefix[: -len(".bin")]
-        self.idx_path, self.bin_path = Path(f"{self.prefix}.idx"), Path(f"{self.prefix}.bin")
+        self.idx_path = Path(f"{self.prefix}.idx")
+        self.bin_path = Path(f"{self.prefix}.bin")
         self._require_files()
         files = files or OpenFiles()
         self.idx_file = DataFile(self.idx_path, files)
@@ -72,8 +77,9 @@ class IndexedDataset:
         return self.read([sequence])[0]
 
     def read(self, sequences: Sequence[int], start: int = 0, stop: int | None = None) -> list[np.ndarray]:
-        """The tokens of some sequences: of the first from `start` on, and of the last up to `stop`."""
-        count, width = len(self), self.dtype.itemsize
+        """Return the tokens of each sequence. Those of the first begin at `start`; those of the last end at `stop`."""
+        count = len(self)
+        width = self.dtype.itemsize
         spans = []
         # The sequences lie back to back, so each ends where the next begins.
         for offsets in self.offsets.gather([(sequence, min(sequence + 2, count)) for sequence in sequences]):
@@ -87,7 +93,7 @@ class IndexedDataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of every length and of evenly spread tokens. Checkpoints store it, so its definition cannot change."""
+        """Hash every length and evenly spread tokens. Checkpoints store the result, so this cannot change."""
         digest = hashlib.sha256()
         for lengths in in_chunks(self.lengths):
             digest.update(lengths.data)
@@ -96,51 +102,54 @@ class IndexedDataset:
             digest.update(self.tokens[start : start + PROBE_TOKENS].astype("<i8").data)
         return digest.hexdigest()[:24]
 
-    @property
+    @cached_property
     def document_bounds(self) -> np.ndarray:
         """Document d is the sequences from bounds[d] up to bounds[d + 1].
 
-        Each sequence that a stale table does not place is a document, as it is to training, which needs no table.
+        Each sequence that a stale table leaves out is a document, as it is to training, which needs no table.
         """
-        if self._document_table is None:
+        table = self._document_table
+        if table is None:
             raise UserError(f"{self.idx_path} is damaged: its documents name sequences that it does not have")
-        return self._document_table.bounds
+        return np.append(table, np.arange(table[-1] + 1, len(self) + 1))
 
-    @property
-    def stale_table_note(self) -> str | None:
-        if self._document_table is None or not self._document_table.unplaced:
-            return None
-        return (
-            f"the document table of {self.idx_path} is stale, as after a merge by GPT-NeoX or NeMo; "
-            f"each of the {self._document_table.unplaced:,} sequences that it does not place counts as a document"
-        )
+    def stale_table_warnings(self) -> Iterator[str]:
+        table = self._document_table
+        if table is not None and table[-1] < len(self):
+            yield (
+                f"warning: the document table of {self.idx_path} is stale, as after a merge by GPT-NeoX or NeMo; "
+                f"each of the {len(self) - table[-1]:,} sequences that it does not place counts as a document"
+            )
 
     def locate(self, sequence: int) -> str:
         """Name the file and the document that hold a sequence."""
         if self._document_table is None:
             return f"{self.bin_path}, sequence {sequence}"
-        return f"{self.bin_path}, document {np.searchsorted(self.document_bounds, sequence, side='right') - 1}"
+        document = np.searchsorted(self.document_bounds, sequence, side="right") - 1
+        return f"{self.bin_path}, document {document}"
 
     @cached_property
-    def _document_table(self) -> _DocumentTable | None:
-        """None if it is damaged."""
+    def _document_table(self) -> np.ndarray | None:
+        """Return the stored bounds, which may stop short of the last sequence, or None if they are damaged."""
         stored = self._stored_bounds[:]
         if stored.size and (stored.min() < 0 or stored.max() > len(self)):
             return None
         if not stored.size or stored[0] != 0 or (stored[1:] < stored[:-1]).any():  # as when tables are joined unshifted
-            stored = np.zeros(1, np.int64)
-        placed = int(stored[-1])
-        return _DocumentTable(np.append(stored, np.arange(placed + 1, len(self) + 1)), len(self) - placed)
+            return np.zeros(1, np.int64)
+        return stored
 
     def _require_files(self) -> None:
         missing = [str(path) for path in (self.bin_path, self.idx_path) if not path.is_file()]
-        if missing:
-            # People give the folder, or --output-prefix without the _text_document that preprocessing adds.
-            given = Path(self.prefix)
-            folder, start = (given, "") if given.is_dir() else (given.parent, given.name + "_")
-            nearby = sorted(path for path in folder.glob("*.idx") if path.name.startswith(start))
-            hint = f"; did you mean {nearby[0].with_suffix('')}?" if nearby else ""
-            raise UserError(f"cannot find {' and '.join(missing)}{hint}")
+        if not missing:
+            return
+        # People give the folder, or --output-prefix without the _text_document that preprocessing adds.
+        given = Path(self.prefix)
+        if given.is_dir():
+            nearby = list(given.glob("*.idx"))
+        else:
+            nearby = [path for path in given.parent.glob("*.idx") if path.name.startswith(f"{given.name}_")]
+        hint = f"; did you mean {min(nearby).with_suffix('')}?" if nearby else ""
+        raise UserError(f"cannot find {' and '.join(missing)}{hint}")
 
     def _open_index(self) -> None:
         file = self.idx_file
@@ -169,6 +178,7 @@ class IndexedDataset:
 
 
 def _read_header(path: Path, header: bytes) -> tuple[np.dtype, int, int]:
+    """Return the token dtype, the number of sequences and the length of the document table."""
     if header.startswith(b"TNTIDX"):
         raise UserError(f"{path} has the old TNTIDX format (--dataset-impl lazy or cached); preprocess the text again")
     if not MAGIC.startswith(header[: len(MAGIC)]):
@@ -184,23 +194,24 @@ def _read_header(path: Path, header: bytes) -> tuple[np.dtype, int, int]:
 
 
 def _byte_offsets(lengths: np.ndarray, dtype: np.dtype, start: int) -> tuple[np.ndarray, int]:
-    """Where each of some consecutive sequences begins, and where the last one ends."""
+    """Return the byte at which each of some consecutive sequences begins, and that at which the last one ends."""
     sizes = lengths.astype("<i8") * dtype.itemsize
     ends = start + np.cumsum(sizes)
     return ends - sizes, int(ends[-1])
 
 
 class DatasetWriter:
-    """Streams documents to disk; the tables wait in nameless files, so memory stays flat. See `open_writers`."""
+    """Streams documents to disk, with the tables in temporary files so that memory stays flat. See `open_writers`."""
 
     def __init__(self, prefix: Prefix, dtype: np.dtype, staging: Staging, scratch: ExitStack) -> None:
-        self.prefix, self.dtype = os.fspath(prefix), dtype
+        self.prefix = os.fspath(prefix)
+        self.dtype = dtype
         self.tokens = self.sequences = self.documents = 0
-        self._bin, self._idx = (staging.create(Path(self.prefix + suffix)) for suffix in (".bin", ".idx"))
-        self._lengths, self._bounds, self._modes = (
-            scratch.enter_context(tempfile.TemporaryFile(dir=Path(f"{self.prefix}.idx").parent))  # noqa: SIM115
-            for _ in range(3)
-        )
+        self._bin = staging.create(Path(f"{self.prefix}.bin"))
+        self._idx = staging.create(Path(f"{self.prefix}.idx"))
+        folder = Path(f"{self.prefix}.idx").parent
+        tables = [scratch.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(3)]  # noqa: SIM115
+        self._lengths, self._bounds, self._modes = tables
 
     def add(
         self, tokens: ArrayLike | FileArray, lengths: ArrayLike, document_sizes: ArrayLike, modes: ArrayLike = ()
@@ -208,7 +219,8 @@ class DatasetWriter:
         """Append documents, given their tokens, the tokens in each sequence and the sequences in each document."""
         if not isinstance(tokens, FileArray):
             tokens = np.asarray(tokens)
-        lengths, document_sizes = np.asarray(lengths), np.asarray(document_sizes)
+        lengths = np.asarray(lengths)
+        document_sizes = np.asarray(document_sizes)
         for chunk in in_chunks(tokens):
             self._bin.write(self._narrow(chunk, self.dtype, "token id").data)
         self._lengths.write(self._narrow(lengths, np.dtype("<i4"), "sequence length").data)
@@ -223,8 +235,9 @@ class DatasetWriter:
 
     def _narrow(self, values: np.ndarray, dtype: np.dtype, what: str) -> np.ndarray:
         narrow = np.ascontiguousarray(values, dtype)
-        if values.dtype != dtype and (changed := values[narrow != values]).size:
-            raise UserError(f"cannot write {self.prefix}: {what} {changed[0]} does not fit in {dtype.name}")
+        if values.dtype != dtype and not np.array_equal(narrow, values):
+            wrapped = values[narrow != values][0]
+            raise UserError(f"cannot write {self.prefix}: {what} {wrapped} does not fit in {dtype.name}")
         return narrow
 
     def _write_index(self) -> None:
@@ -258,8 +271,118 @@ def open_writers(prefixes: Sequence[Prefix], dtype: np.dtype) -> Iterator[list[D
         raise UserError(f"cannot write {prefixes[0]}: {error.strerror}") from None
 
 
-def write_dataset(prefix: Prefix, documents: Iterable[Sequence[int] | np.ndarray], vocab_size: int) -> None:
-    """Write each document as one sequence."""
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """The tokenizer that made a dataset, and the special tokens put around each text. The fields are stored."""
+
+    tokenizer: str  # its name, for messages
+    identity: str
+    vocab_size: int
+    end_id: int | None
+    # These two are None where merged datasets disagreed.
+    added_ids: list[int] | None  # what the tokenizer itself adds to every text, such as BOS
+    append_eod: bool | None
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, append_eod: bool) -> "Provenance":
+        return cls(
+            tokenizer=tokenizer.name,
+            identity=tokenizer.identity,
+            vocab_size=tokenizer.vocab_size,
+            end_id=tokenizer.end_id,
+            added_ids=tokenizer.encode(""),
+            append_eod=append_eod,
+        )
+
+    @property
+    def description(self) -> str:
+        return f"{self.tokenizer}, with {self.vocab_size:,} ids, end token {self.end_id} and hash {self.identity[:8]}"
+
+    @property
+    def markers(self) -> str:
+        if self.added_ids is None or self.append_eod is None:
+            return "markers that differ among its parts"
+        added = f"the ids {self.added_ids}" if self.added_ids else "nothing"
+        return f"{added} added by the tokenizer, and {'an' if self.append_eod else 'no'} end token appended"
+
+
+def write_provenance(prefix: Prefix, provenance: Provenance) -> None:
+    """Call this once the dataset is in place. Until then an older record has another fingerprint, and is ignored."""
+    dataset = IndexedDataset(prefix)
+    content = {"version": PROVENANCE_VERSION, "content": dataset.fingerprint, **asdict(provenance)}
+    with Staging() as staging:
+        file = staging.create(Path(dataset.prefix + PROVENANCE_SUFFIX))
+        file.write(json.dumps(content, indent=1).encode() + b"\n")
+
+
+def read_provenance(dataset: IndexedDataset) -> Provenance | None:
+    """Return None if there is no record, if it is not understood, or if the dataset was written again without one."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        content = json.loads(Path(dataset.prefix + PROVENANCE_SUFFIX).read_bytes())
+        version = content.pop("version")
+        fingerprint = content.pop("content")
+        if version == PROVENANCE_VERSION and fingerprint == dataset.fingerprint:
+            return Provenance(**content)
+    return None
+
+
+def merge_datasets(config: MergeConfig, report: Report) -> None:
+    """Join the datasets of a folder, byte for byte as Megatron's tools/merge_datasets.py does."""
+    prefixes = _find_prefixes(Path(config.input), Path(config.output_prefix))
+    # There may be thousands of inputs, so they are opened one at a time: here to check them, and below to copy them.
+    dtypes = set()
+    records = {}
+    for dataset in map(IndexedDataset, prefixes):
+        has_sequences = dataset.document_bounds[-1] > 0
+        if has_sequences and config.multimodal != (dataset.modes is not None):
+            fix = "is not multimodal; leave out" if config.multimodal else "is multimodal; add"
+            raise UserError(f"{dataset.prefix} {fix} --multimodal")
+        dtypes.add(dataset.dtype)
+        records[dataset.prefix] = read_provenance(dataset)
+    dtype = reduce(np.promote_types, dtypes)
+    provenance = _merged_provenance(records, config.allow_tokenizer_mismatch)
+
+    with open_writers([config.output_prefix], dtype) as (writer,):
+        for dataset in map(IndexedDataset, tqdm(prefixes, desc="merging", unit="dataset", delay=0.5)):
+            modes = () if dataset.modes is None else dataset.modes[:]
+            writer.add(dataset.tokens, dataset.lengths[:], np.diff(dataset.document_bounds), modes)
+            for warning in dataset.stale_table_warnings():
+                report(warning)
+    if provenance:
+        write_provenance(writer.prefix, provenance)
+    report(f"{writer.summary()} of type {dtype.name}, from {len(prefixes):,} datasets")
+
+
+def _find_prefixes(folder: Path, output: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise UserError(f"--input {folder} is not a folder")
+    names = sorted({path.stem for path in folder.iterdir() if path.suffix in (".bin", ".idx") and not path.is_dir()})
+    if output.name in names and output.parent.resolve() == folder.resolve():
+        # It is either an input, which would be lost, or an earlier merge, whose documents would be doubled.
+        raise UserError(f"{output} is among the datasets in {folder}; remove it or choose another --output-prefix")
+    if not names:
+        raise UserError(f"--input {folder} holds no .bin and .idx files")
+    return [folder / name for name in names]
+
+
+def _merged_provenance(records: dict[str, Provenance | None], allow_mismatch: bool) -> Provenance | None:
+    """Return what holds for all the inputs, given the record of each by its prefix."""
+    examples = {record.identity: f"{prefix} by {record.tokenizer}" for prefix, record in records.items() if record}
+    if len(examples) > 1 and not allow_mismatch:
+        raise UserError(
+            f"the datasets were made by different tokenizers ({', '.join(examples.values())}); "
+            "preprocess them with one, or add --allow-tokenizer-mismatch"
+        )
+    known = [record for record in records.values() if record]
+    if len(examples) > 1 or len(known) < len(records):
+        return None
+    if len({record.markers for record in known}) > 1:
+        return replace(known[0], added_ids=None, append_eod=None)
+    return known[0]
+
+
+def write_dataset(prefix: Prefix, documents: Iterable[Sequence[int] | np.ndarray], vocab_size: int) -> None:  # SHIM
+    """Only tests use this, and it has moved to tests/support/data.py."""
     with open_writers([prefix], token_type(vocab_size)) as (writer,):
         for document in documents:
             writer.add(document, [len(document)], [1])

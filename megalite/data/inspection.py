@@ -1,4 +1,4 @@
-"""A dataset, described for `megalite inspect`."""
+"""Describe a .bin/.idx dataset and print its documents, for `megalite inspect`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,8 +7,7 @@ import numpy as np
 
 from megalite.config.flags import build
 from megalite.config.tokenizer import TokenizerConfig
-from megalite.data.indexed_dataset import IndexedDataset
-from megalite.data.provenance import read_provenance
+from megalite.data.indexed_dataset import IndexedDataset, read_provenance
 from megalite.data.tokenizer import NULL_NAME, Tokenizer, build_tokenizer
 from megalite.errors import UserError
 
@@ -17,18 +16,19 @@ QUANTILES = {"shortest": 0, "10%": 0.1, "median": 0.5, "90%": 0.9, "99%": 0.99, 
 
 
 def describe_dataset(dataset: IndexedDataset) -> Iterator[str]:
-    sizes, lengths = np.diff(dataset.document_bounds), dataset.lengths[:]
+    sizes = np.diff(dataset.document_bounds)
     yield f"dataset: {dataset.prefix}"
     yield f"documents: {len(sizes):,}, in {len(dataset):,} sequences; {np.count_nonzero(sizes == 0):,} have none"
-    if note := dataset.stale_table_note:
-        yield f"warning: {note}"
+    yield from dataset.stale_table_warnings()
     yield f"tokens: {len(dataset.tokens):,} of type {dataset.dtype.name}"
     if len(dataset):
+        lengths = dataset.lengths[:]
         values = np.quantile(lengths, list(QUANTILES.values()), method="inverted_cdf")
         spread = ", ".join(f"{name} {int(value):,}" for name, value in zip(QUANTILES, values, strict=True))
         yield f"tokens in a sequence: mean {lengths.mean():,.1f}; {spread}"
     yield f"fingerprint: {dataset.fingerprint}"
-    if record := read_provenance(dataset):
+    record = read_provenance(dataset)
+    if record:
         yield f"tokenizer: {record.description}"
         yield f"markers: {record.markers}"
     else:
@@ -36,21 +36,25 @@ def describe_dataset(dataset: IndexedDataset) -> Iterator[str]:
 
 
 def document_text(dataset: IndexedDataset, document: int, tokenizer_flags: Mapping[str, Any]) -> Iterator[str]:
-    """A line for each sequence. Without a tokenizer, its ids."""
-    if document >= (count := len(dataset.document_bounds) - 1):
+    """Yield a line for each sequence of a document: its text, or without a tokenizer its ids."""
+    count = len(dataset.document_bounds) - 1
+    if document >= count:
         raise UserError(f"--document {document}: {dataset.prefix} has {count:,} documents, counted from 0")
     tokenizer = build_tokenizer(build(TokenizerConfig, tokenizer_flags)) if tokenizer_flags else None
     record = read_provenance(dataset)
     if tokenizer and record and record.identity != tokenizer.identity and record.tokenizer != NULL_NAME:
         yield f"warning: another tokenizer made this dataset ({record.description})"
     for sequence in range(*dataset.document_bounds[document : document + 2]):
-        yield readable(dataset[sequence], tokenizer) if tokenizer else " ".join(map(str, dataset[sequence].tolist()))
+        tokens = dataset[sequence]
+        yield decode_with_eod(tokens, tokenizer) if tokenizer else " ".join(map(str, tokens.tolist()))
 
 
-def readable(tokens: np.ndarray, tokenizer: Tokenizer) -> str:
-    """The text, with a mark for each end token if decoding leaves them out."""
+def decode_with_eod(tokens: np.ndarray, tokenizer: Tokenizer) -> str:
+    """Return the text, with a mark for each end-of-document token if the tokenizer decodes that to nothing."""
     if tokenizer.end_id is None or tokenizer.decode([tokenizer.end_id]):
         return tokenizer.decode(tokens.tolist())
-    return END_MARK.join(
-        tokenizer.decode(part.tolist()) for part in np.split(tokens, np.flatnonzero(tokens == tokenizer.end_id))
-    )
+    documents = np.split(tokens, np.flatnonzero(tokens == tokenizer.end_id))
+    return END_MARK.join(tokenizer.decode(document.tolist()) for document in documents)
+
+
+readable = decode_with_eod  # SHIM

@@ -1,10 +1,11 @@
-"""Reading data files that may be many, and that may change while a job runs.
+"""Read .bin and .idx files with pread, through an LRU cache of file descriptors, and notice when one changes.
 
-They are read with pread and never mapped: a mapping of a file that was truncated, or replaced on NFS, ends the process
-with SIGBUS, and no check beforehand can rule that out. Each read is followed by an fstat of the same descriptor, so a
-step costs nothing for the files that it does not read.
+They are never memory-mapped: a mapping of a file that was truncated, or replaced on NFS, ends the process with SIGBUS,
+and no check beforehand can rule that out. Each read is followed by an fstat of the same descriptor, so a step costs
+nothing for the files that it does not read.
 """
 
+import math
 import os
 import resource
 import threading
@@ -25,11 +26,11 @@ CHUNK = 1 << 20  # array elements read at a time, which bounds temporary memory
 CHECKSUM_BLOCK = 1 << 16  # bytes
 READ_ATTEMPTS = 10
 
-Span = tuple[int, int]  # from, to
+Span = tuple[int, int]  # start, stop
 
 
 class _Descriptor:
-    """Closed when the last reference goes, so that eviction cannot close it under a thread that is reading."""
+    """A file descriptor that closes with its last reference, so eviction cannot close it under a reading thread."""
 
     def __init__(self, path: Path) -> None:
         self.number = os.open(path, os.O_RDONLY)
@@ -60,7 +61,7 @@ class OpenFiles:
 
 
 def _reserve_descriptors(count: int) -> int:
-    """How many files may stay open: a quarter of the soft limit, or as many as it can be raised by."""
+    """Return how many files may stay open: a quarter of the soft limit, or as many as the limit can be raised by."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY or count <= soft // 4:
         return max(count, 2)
@@ -73,7 +74,7 @@ def _reserve_descriptors(count: int) -> int:
 
 
 class _Stamp(NamedTuple):
-    """A write changes this. So do touch, chmod and a new hard link, which leave the content alone."""
+    """The fstat fields that a write changes. So do touch, chmod and a new hard link, which leave the content alone."""
 
     inode: int
     size: int
@@ -87,27 +88,29 @@ class _Stamp(NamedTuple):
 
 
 class DataFile:
-    """Gives the bytes that the file had when it was opened, or raises an error that names it. Any thread may read."""
+    """A file that returns the bytes it had when opened, or raises an error that names it. Any thread may read it."""
 
     def __init__(self, path: Path, files: OpenFiles) -> None:
-        self.path, self._files = path, files
+        self.path = path
+        self._files = files
         self._location = path.absolute()  # a script may change its working folder
         self._key = object()  # not `self`: with no reference cycle, a dataset's files close as soon as it is dropped
         self._stamp = _Stamp.of(files.descriptor(self._key, path))
         self.size = self._stamp.size
-        self.error: str | None = None  # once a change has been noticed
+        self.error: str | None = None  # set once a change has been noticed
         self._checksum: int | None = None
-        self._checksummed: Sequence[int] = ()  # numbers of blocks
-        self._doubtful = False  # it has a new time, and is too large to have been compared in full
+        self._checksum_blocks: Sequence[int] = ()
+        self._touched = False  # it has a new mtime, and is too large to have been compared in full
         self._replaced = False
 
     def take_checksum(self, budget: int) -> None:
-        """Of the whole file if it is within `budget` bytes, otherwise of evenly spread blocks.
+        """Checksum the whole file if it is within `budget` bytes, otherwise evenly spread blocks.
 
         Without a checksum, a touch cannot be told from a write, and counts as a change.
         """
-        blocks = -(-self.size // CHECKSUM_BLOCK)
-        self._checksummed = evenly_spread(blocks, blocks if self.size <= budget else budget // CHECKSUM_BLOCK)
+        blocks = math.ceil(self.size / CHECKSUM_BLOCK)
+        wanted = blocks if self.size <= budget else budget // CHECKSUM_BLOCK
+        self._checksum_blocks = evenly_spread(blocks, wanted)
         checksum = self._compute_checksum(self._descriptor())
         self.read([])  # fails if the file has changed since it was opened
         self._checksum = checksum
@@ -119,13 +122,15 @@ class DataFile:
         return retrying(lambda: self._read_once(spans), self._location)
 
     def revalidate(self) -> str | None:
-        """Check the file afresh. Return what happened to it, if that is worth a warning and is new."""
+        """Check the file without reading data. Return a warning if something new has happened to it."""
         inode: int | None
         try:
             # Opening a file makes an NFS client ask the server for its attributes, which it otherwise caches.
             inode = _Stamp.of(_Descriptor(self._location)).inode
-        except OSError as error:
-            inode = None if isinstance(error, FileNotFoundError) else self._stamp.inode
+        except FileNotFoundError:
+            inode = None
+        except OSError:
+            inode = self._stamp.inode
         try:
             self._read_once([])
         except OSError as error:  # all that was trained on has been checked, so this need not cost the save
@@ -133,8 +138,8 @@ class DataFile:
         if inode != self._stamp.inode and not self._replaced:
             self._replaced = True
             return "replaced or removed; this job goes on with what it has open, but a resumed job needs the same data"
-        if self._doubtful:
-            self._doubtful = False
+        if self._touched:
+            self._touched = False
             return "touched or written to; training goes on, since the size and the sampled blocks are as before"
         return None
 
@@ -142,7 +147,7 @@ class DataFile:
         return self._files.descriptor(self._key, self._location)
 
     def _read_once(self, spans: Sequence[Span]) -> list[bytes]:
-        """Raises `OSError` only for an error that may pass."""
+        """Raise `OSError` only for a transient error, which the caller may retry."""
         try:
             return self._read_unchanged(spans)
         except OSError as error:
@@ -168,19 +173,20 @@ class DataFile:
         return parts
 
     def _accept(self, descriptor: _Descriptor, stamp: _Stamp) -> None:
-        """Take a new stamp as the file's own, if the content is as it was."""
+        """Adopt a new stamp if the content is as it was, and raise otherwise."""
         if stamp.size != self.size:
             change = "was truncated" if stamp.size < self.size else "grew"
             raise self._fail(f"{change} while in use, from {self.size:,} bytes to {stamp.size:,}")
         if self._checksum != self._compute_checksum(descriptor):
-            raise self._fail(f"was {'overwritten' if stamp.inode == self._stamp.inode else 'replaced'} while in use")
-        if len(self._checksummed) * CHECKSUM_BLOCK < self.size and stamp.mtime != self._stamp.mtime:
-            self._doubtful = True
+            change = "overwritten" if stamp.inode == self._stamp.inode else "replaced"
+            raise self._fail(f"was {change} while in use")
+        if len(self._checksum_blocks) * CHECKSUM_BLOCK < self.size and stamp.mtime != self._stamp.mtime:
+            self._touched = True
         self._stamp = stamp
 
     def _compute_checksum(self, descriptor: _Descriptor) -> int:
         checksum = 0
-        for block in self._checksummed:
+        for block in self._checksum_blocks:
             self._files.on_read()
             start = block * CHECKSUM_BLOCK
             checksum = zlib.crc32(_read_span(descriptor, start, min(start + CHECKSUM_BLOCK, self.size)), checksum)
@@ -192,13 +198,13 @@ class DataFile:
 
 
 def evenly_spread(blocks: int, wanted: int) -> list[int]:
-    """The numbers of `wanted` blocks, and at least those of the first and the last."""
+    """Return `wanted` evenly spread block numbers, which always include the first and the last."""
     count = min(blocks, max(wanted, 2))
     return np.linspace(0, blocks - 1, count).round().astype(np.int64).tolist()
 
 
 def _read_span(descriptor: _Descriptor, start: int, stop: int) -> bytes:
-    """Fewer bytes than asked for only at the end of the file."""
+    """Repeat pread until it has given all the bytes or the file ends."""
     data = os.pread(descriptor.number, stop - start, start)
     while len(data) < stop - start:
         more = os.pread(descriptor.number, stop - start - len(data), start + len(data))
@@ -238,14 +244,14 @@ class FileArray:
         return self[index : index + 1].item(0)
 
     def gather(self, spans: Sequence[Span]) -> list[np.ndarray]:
-        """Several slices, for the cost of one check of the file."""
+        """Read several slices for the cost of one fstat."""
         width = self.dtype.itemsize
         parts = self.file.read([(self.offset + start * width, self.offset + stop * width) for start, stop in spans])
         return [np.frombuffer(part, self.dtype) for part in parts]
 
 
 def in_chunks(array: FileArray | np.ndarray, span: range | None = None) -> Iterator[np.ndarray]:
-    """All of an array, or the elements in `span`."""
+    """Yield an array, or its elements in `span`, `CHUNK` elements at a time."""
     if span is None:
         span = range(len(array))
     for start in range(span.start, span.stop, CHUNK):

@@ -8,10 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from megalite.data import cache
-from megalite.data.cache import Entry, IndexCache
-from megalite.data.indexed_dataset import write_dataset
-from tests.support.data import VOCAB, forbid_building, listed, random_corpus, snapshot, splits_of
+from megalite.data import index_cache
+from megalite.data.index_cache import CacheEntry, IndexCache
+from tests.support.data import VOCAB, forbid_building, listed, random_corpus, snapshot, splits_of, write_dataset
 
 
 def train_samples(folder, wanted=90, weight="2", **options):
@@ -88,7 +87,7 @@ def test_builders_that_race_agree_and_leave_one_file(tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         results = list(
-            pool.map(lambda _: IndexCache(str(tmp_path), pytest.fail).get(Entry("x", None), build), range(4))
+            pool.map(lambda _: IndexCache(str(tmp_path), pytest.fail).get(CacheEntry("x", None), build), range(4))
         )
     for first, second in results:
         np.testing.assert_array_equal(first, np.arange(500_001, dtype=np.int16))
@@ -100,7 +99,7 @@ def test_builders_that_race_agree_and_leave_one_file(tmp_path):
 @pytest.mark.parametrize("hard_links", [True, False])
 def test_a_slower_builder_leaves_the_file_that_another_has_mapped(tmp_path, monkeypatch, hard_links):
     """The other finishes at the worst moment, just as this one begins to write."""
-    write, inodes = cache._write, []
+    write, inodes = index_cache._write_entry, []
 
     def after_the_other(path, *arguments):
         write(path, *arguments)
@@ -110,8 +109,8 @@ def test_a_slower_builder_leaves_the_file_that_another_has_mapped(tmp_path, monk
     def unsupported(*_):
         raise PermissionError
 
-    monkeypatch.setattr(cache, "_write", after_the_other)
+    monkeypatch.setattr(index_cache, "_write_entry", after_the_other)
     if not hard_links:
         monkeypatch.setattr(os, "link", unsupported)
-    (array,) = IndexCache(str(tmp_path), pytest.fail).get(Entry("x", None), lambda: [np.arange(3)])
+    (array,) = IndexCache(str(tmp_path), pytest.fail).get(CacheEntry("x", None), lambda: [np.arange(3)])
     assert array.tolist() == [0, 1, 2] and [path.stat().st_ino for path in tmp_path.iterdir()] == inodes

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from megalite.data.indexed_dataset import write_dataset
 from megalite.errors import UserError
+from tests.support.data import write_dataset
 from tests.support.jobs import logged
 from tests.support.reading import TINY, command, read
 

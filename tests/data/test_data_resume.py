@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from megalite.data.batches import BatchLoader
-from megalite.data.plan import Cycle, Phase
-from megalite.data.timeline import Timeline
+from megalite.data.dataloader import BatchLoader, Sampler
+from megalite.data.plan import BlendPhase, CyclicLayout
 from megalite.errors import UserError
 from tests.support.jobs import Job, logged
 from tests.support.reading import TINY, as_megatrons, command, counting_corpus, read
@@ -59,9 +58,9 @@ def cyclic_order(size, ranks, micro_batch, sharded, rounds):
 def test_the_cyclic_order_is_megatrons(ranks, micro_batch, sharded):
     for size in range(ranks * micro_batch, 40):
         expected = cyclic_order(size, ranks, micro_batch, sharded, rounds=30)
-        phase = Phase(start=0, wanted=size, size=size, cycle=Cycle(ranks, micro_batch, sharded))
-        timeline = Timeline([phase], [range(size)], len(expected))
-        assert [timeline[position] for position in range(len(expected))] == expected
+        phase = BlendPhase(start=0, wanted=size, size=size, cycle=CyclicLayout(ranks, micro_batch, sharded))
+        sampler = Sampler([phase], [range(size)], len(expected))
+        assert [sampler[position] for position in range(len(expected))] == expected
 
 
 @ORIGINS

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from megalite.data import indexed_dataset, open_files
-from megalite.data.indexed_dataset import IndexedDataset, write_dataset
+from megalite.data.indexed_dataset import IndexedDataset
 from megalite.errors import UserError
 from tests.support import megatron_oracle as oracle
-from tests.support.data import failure, file_bytes, run, snapshot, stored
+from tests.support.data import failure, file_bytes, run, snapshot, stored, write_dataset
 
 DOCUMENTS = [[5, 6, 7], [], [65498], [0, 1, 2, 3, 4]]
 

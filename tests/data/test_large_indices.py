@@ -15,13 +15,12 @@ import numpy as np
 import pytest
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
-from megalite.data import cache, index_size, resources, shuffle
-from megalite.data.indexed_dataset import write_dataset
-from megalite.data.job_data import open_data
+from megalite.data import gpt_dataset, index_cache
+from megalite.data.builder import open_data
 from megalite.data.tokenizer import build_tokenizer
 from megalite.errors import PeerError
 from megalite.training.recipe import Setup
-from tests.support.data import VOCAB, failure, forbid_building, listed, snapshot, splits_of
+from tests.support.data import VOCAB, failure, forbid_building, listed, snapshot, splits_of, write_dataset
 from tests.support.jobs import Job
 from tests.support.reading import TINY, command
 
@@ -35,13 +34,13 @@ pytestmark = pytest.mark.usefixtures("two_corpora")
 @pytest.mark.parametrize(("block", "tail"), [(1, 1), (8, 8), (64, 100), (1024, 1024)])
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 def test_the_shuffle_in_blocks_is_numpys(monkeypatch, block, tail, dtype):
-    monkeypatch.setattr(shuffle, "BLOCK", block)
-    monkeypatch.setattr(shuffle, "TAIL", tail)
+    monkeypatch.setattr(gpt_dataset, "SHUFFLE_BLOCK", block)
+    monkeypatch.setattr(gpt_dataset, "SHUFFLE_TAIL", tail)
     ours, theirs, shares = np.random.RandomState(3), np.random.RandomState(3), []
     for size in (0, 1, 2, tail + 1, 40 * block + 3):  # one stream, so its state after each must be right too
         values = np.arange(size, dtype=dtype) % 1001
         expected = values.copy()
-        shuffle.shuffle(values, ours, shares.append)
+        gpt_dataset.shuffle(values, ours, shares.append)
         theirs.shuffle(expected)
         np.testing.assert_array_equal(values, expected)
     assert len(shares) >= 40 and shares[-1] > 0.9
@@ -49,7 +48,7 @@ def test_the_shuffle_in_blocks_is_numpys(monkeypatch, block, tail, dtype):
 
 @pytest.mark.filterwarnings("ignore:you are shuffling")
 def test_the_shuffle_draws_as_numpy_does_on_both_sides_of_2_to_the_32(monkeypatch):
-    size, theirs = 2**32 + shuffle.BLOCK // 2, []
+    size, theirs = 2**32 + gpt_dataset.SHUFFLE_BLOCK // 2, []
 
     class Places:
         """numpy reads the partner and then the place of each swap."""
@@ -58,7 +57,7 @@ def test_the_shuffle_draws_as_numpy_does_on_both_sides_of_2_to_the_32(monkeypatc
             return size
 
         def __getitem__(self, place):
-            if len(theirs) == 2 * shuffle.BLOCK:
+            if len(theirs) == 2 * gpt_dataset.SHUFFLE_BLOCK:
                 raise StopIteration
             theirs.append(place)
 
@@ -66,18 +65,18 @@ def test_the_shuffle_draws_as_numpy_does_on_both_sides_of_2_to_the_32(monkeypatc
             pass
 
     swap = mock.Mock(side_effect=StopIteration)
-    monkeypatch.setattr(shuffle, "_swap", swap)
+    monkeypatch.setattr(gpt_dataset, "_swap", swap)
     with pytest.raises(StopIteration):
         np.random.RandomState(5).shuffle(Places())
     with pytest.raises(StopIteration):
-        shuffle.shuffle(Places(), np.random.RandomState(5))
+        gpt_dataset.shuffle(Places(), np.random.RandomState(5), pytest.fail)
     _, places, partners = swap.call_args.args
     assert (partners.tolist(), places.tolist()) == (theirs[::2], theirs[1::2])
 
 
 def test_the_cache_has_the_names_and_bytes_of_format_1(tmp_path, monkeypatch):
     """The hash is of the files that the first release writes."""
-    monkeypatch.setattr(cache, "IO_BYTES", 256)
+    monkeypatch.setattr(index_cache, "IO_BYTES", 256)
     write_dataset("a", [range(n % 7) for n in range(20)], VOCAB)
     write_dataset("b", [range(n % 11) for n in range(25)], VOCAB)
     splits_of((90, 5, 0), data_path=("1", "a", "2", "b"), split="3,1")
@@ -98,7 +97,7 @@ def open_slowly(mpu, job, stuck):
     setup = Setup(job.config, mpu, build_tokenizer(job.config.tokenizer), 1500)
     mpu.world.barrier()
     _set_pg_timeout(timedelta(seconds=TIMEOUT))  # only now, since the ranks may be slow to start
-    with mock.patch("megalite.data.sample_order.shuffle", slow_shuffle):
+    with mock.patch("megalite.data.gpt_dataset.shuffle", slow_shuffle):
         open_data(job.config, mpu, setup.tokenizer, 1500, None, None, said.append).close()
     return "\n".join(said)
 
@@ -174,8 +173,8 @@ def write_files(root, files):
 )
 def test_too_little_memory_is_refused_in_one_line(capsys, tmp_path, monkeypatch, files, message):
     write_files(tmp_path, files)
-    monkeypatch.setattr(resources, "PROC", tmp_path / "proc")
-    monkeypatch.setattr(resources, "CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(index_cache, "PROC", tmp_path / "proc")
+    monkeypatch.setattr(index_cache, "CGROUPS", tmp_path / "cgroup")
     forbid_building(monkeypatch)
     (line,) = failure(capsys, *LONG).splitlines()
     assert "building the sample indices (1.5 GiB) needs 1.6 GiB of memory" in line and message in line
@@ -187,7 +186,7 @@ def test_too_little_memory_is_refused_in_one_line(capsys, tmp_path, monkeypatch,
 def test_an_index_beyond_ulimit_is_refused_in_one_line(capsys, monkeypatch, foreseen):
     size = 1024 * int(re.search(r"VmSize:\s+(\d+)", Path("/proc/self/status").read_text())[1])
     if not foreseen:
-        monkeypatch.setattr(resources, "PROC", Path("absent"))
+        monkeypatch.setattr(index_cache, "PROC", Path("absent"))
     limits = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (size + GIB // 8, limits[1]))
     try:
@@ -200,7 +199,7 @@ def test_an_index_beyond_ulimit_is_refused_in_one_line(capsys, monkeypatch, fore
 
 def test_ranks_that_cannot_share_an_index_need_room_for_a_copy_each(capsys, tmp_path, monkeypatch):
     write_files(tmp_path, {"proc/meminfo": "MemAvailable: 8388608 kB\nSwapFree: 0 kB\n", "megalite-cache": ""})
-    monkeypatch.setattr(resources, "PROC", tmp_path / "proc")
+    monkeypatch.setattr(index_cache, "PROC", tmp_path / "proc")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "megalite-cache"))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     forbid_building(monkeypatch)
@@ -219,8 +218,7 @@ def test_a_full_disk_is_refused_in_one_line_unless_the_index_is_small(capsys, mo
 
 
 def test_a_quota_is_refused_in_one_line_and_leaves_no_file(capsys, tmp_path, user_cache, monkeypatch):
-    for module in (cache, index_size):
-        monkeypatch.setattr(module, "SMALL_BYTES", 0)
+    monkeypatch.setattr(index_cache, "MAX_UNSTORED_BYTES", 0)
     monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.EDQUOT, "Disk quota exceeded")))
     (line,) = failure(capsys, *LONG, "--train-samples", 120).splitlines()
     assert "does not fit in megalite-cache (Disk quota exceeded)" in line

@@ -11,10 +11,9 @@ from unittest import mock
 import pytest
 
 from megalite.core.layout import Layout
-from megalite.data import cache
-from megalite.data.indexed_dataset import write_dataset
+from megalite.data import index_cache
 from megalite.training.trainer import Trainer
-from tests.support.data import run, stored
+from tests.support.data import run, stored, write_dataset
 from tests.support.jobs import logged
 from tests.support.ranks import run_ranks
 from tests.support.reading import TINY
@@ -41,7 +40,7 @@ def use_under_a_hard_limit(mpu, folder):
             run(*words.split())
         return text.getvalue()
 
-    with mock.patch.object(cache, "MOST_MAPPINGS", MAPPINGS), mock.patch("os.fsync"):
+    with mock.patch.object(index_cache, "MAX_MAPPINGS", MAPPINGS), mock.patch("os.fsync"):
         with mock.patch.object(Trainer, "evaluate", counting):
             whole = output(f"{job} --eval-per-corpus")
         resumed = output(f"{job} --save run --exit-interval 3") + output(f"{job} --save run --load run")

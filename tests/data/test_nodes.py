@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 
 from megalite.data import builder
-from megalite.data import job_data as data
 from megalite.data.tokenizer import build_tokenizer
 from megalite.errors import UserError
 from megalite.training.recipe import Setup
@@ -21,11 +20,11 @@ def open_on_node(mpu, job, root):
     node, config = root / f"node{mpu.rank // 2}", job.config
     config = config.with_flags(data_path=("1", str(node / "a"), "2", str(node / "b")))
     with (
-        mock.patch.object(data, "local_rank", lambda: mpu.rank % 2),
-        mock.patch.object(builder, "build_order", wraps=builder.build_order) as build,
+        mock.patch.object(builder, "local_rank", lambda: mpu.rank % 2),
+        mock.patch.object(builder, "build_gpt_indices", wraps=builder.build_gpt_indices) as build,
     ):
         setup = Setup(config, mpu, build_tokenizer(config.tokenizer), 1500)
-        opened = data.open_data(config, mpu, setup.tokenizer, 1500, None, None, lambda line: None)
+        opened = builder.open_data(config, mpu, setup.tokenizer, 1500, None, None, lambda line: None)
     samples = [tuple(row) for batch in opened.train.load(0) for row in batch.tensors["tokens"].tolist()]
     maps = Path("/proc/self/maps").read_text().splitlines()
     opened.close()

@@ -5,9 +5,9 @@ import pytest
 from megatron.core.datasets.helpers import build_blending_indices
 
 from megalite.config.data import DataConfig
-from megalite.data import blending, sample_order
-from megalite.data.blending import interleave
-from megalite.data.sample_order import build_order, plan_epochs
+from megalite.data import blending, gpt_dataset
+from megalite.data.gpt_dataset import build_gpt_indices, epoch_groups
+from megalite.data.index_cache import BuildProgress
 from tests.support import megatron_oracle as oracle
 from tests.support.data import VOCAB, listed, random_corpus, splits_of
 
@@ -26,18 +26,18 @@ def assert_same_samples(pairs):
 
 
 def assert_same_indices(ours, theirs):
-    for name, index in ours.order._asdict().items():
+    for name, index in ours.indices._asdict().items():
         np.testing.assert_array_equal(index, getattr(theirs, name), name)
 
 
 @pytest.mark.parametrize(("epochs", "groups"), [(0.4, (1,)), (2.3, (2, 1)), (2.9, (3,))])
 def test_one_corpus_in_each_case_of_epochs(tmp_path, monkeypatch, epochs, groups):
-    monkeypatch.setattr(sample_order, "CHUNK", 13)
+    monkeypatch.setattr(gpt_dataset, "CHUNK", 13)
     prefix = random_corpus(tmp_path / "a", 101)
     (first_try, _, _) = splits_of((1, 0, 0), data_path=(prefix,), split="80,13,7")
     tokens = int(first_try.corpus.lengths[:81].sum())
     sizes = (int(epochs * tokens / 7), 71, 3)
-    assert plan_epochs(tokens, 7, sizes[0]) == groups
+    assert epoch_groups(tokens, 7, sizes[0]) == groups
     pairs = list(both(sizes, data_path=(prefix,), split="80,13,7"))
     assert_same_samples(pairs)
     for ours, theirs in pairs:
@@ -60,7 +60,7 @@ def test_splits_are_cut_where_megatron_cuts_them(tmp_path, split):
         assert (ours is None) == (theirs is None)
         if ours is not None:
             assert_same_indices(ours, theirs)
-            seen += np.unique(ours.order.document_index).tolist()
+            seen += np.unique(ours.indices.document_index).tolist()
     assert seen == list(range(4002))
 
 
@@ -86,6 +86,10 @@ def test_mock_data():
     for ours, theirs in both((50, 20, 10), seq_length=1531, mock_data=True):
         assert_same_indices(ours, theirs)
         assert [ours[i].tolist() for i in range(50)] == [oracle.tokens(theirs[i]) for i in range(50)]
+
+
+def interleave(weights, size):
+    return blending.build_blend_indices(weights, size, on_progress=lambda fraction: None)
 
 
 WEIGHTS = {
@@ -116,7 +120,7 @@ def test_interleaving_does_not_rest_on_its_guesses(monkeypatch):
 def test_positions_in_a_stream_of_a_trillion_tokens():
     lengths = np.random.default_rng(0).integers(2**30, 2**31, 700).astype(np.int32)
     seq_length = 2**27 + 1
-    order = build_order(lengths, range(700), (2,), seq_length, seed=1)
+    order = build_gpt_indices(lengths, range(700), (2,), seq_length, seed=1, progress=BuildProgress())
     starts = [0]
     for document in order.document_index:
         starts.append(starts[-1] + int(lengths[document]))

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from megalite.config.data import DataConfig
-from megalite.data import splits, token_check
-from megalite.data.indexed_dataset import write_dataset
+from megalite.data import splits
 from megalite.errors import UserError
-from tests.support.data import VOCAB, listed, random_corpus, splits_of
+from tests.support.data import VOCAB, listed, random_corpus, splits_of, write_dataset
 
 
 def test_a_sample_depends_only_on_its_index(tmp_path):
@@ -98,15 +97,15 @@ def test_a_short_blend_of_many_corpora_has_every_sample_under_a_low_file_limit(t
 
 
 @pytest.mark.parametrize(("token", "width"), [(VOCAB, VOCAB), (-1, 100_000), (70_000, 100_000)])
-def test_a_stray_id_is_named_before_training(tmp_path, token, width):
+def test_an_invalid_id_is_named_before_training(tmp_path, token, width):
     write_dataset(tmp_path / "a", [[1] * 9, [], [token, 2], [3] * 9], width)
     with pytest.raises(UserError, match=re.escape(f"{tmp_path}/a.bin, document 2: token id {token} is outside")):
         splits_of((1, 0, 0), train_data_path=(str(tmp_path / "a"),))
 
 
-def test_a_stray_id_that_the_scan_steps_over_is_named_when_read(tmp_path, monkeypatch):
+def test_an_invalid_id_that_the_scan_steps_over_is_named_when_read(tmp_path, monkeypatch):
     monkeypatch.setattr(splits, "SCAN_BYTES", 32)
-    monkeypatch.setattr(token_check, "BLOCK_BYTES", 16)
+    monkeypatch.setattr(splits, "SCAN_BLOCK_BYTES", 16)
     documents, flags = [[1] * 5 for _ in range(20)], {"train_data_path": (str(tmp_path / "a"),)}
     documents[9][2] = VOCAB
     write_dataset(tmp_path / "a", documents, VOCAB)
@@ -120,10 +119,10 @@ def test_a_stray_id_that_the_scan_steps_over_is_named_when_read(tmp_path, monkey
 
 
 def test_a_passed_scan_is_not_repeated_for_the_same_vocabulary(tmp_path, monkeypatch):
-    monkeypatch.setattr(token_check, "BLOCK_BYTES", 16)
+    monkeypatch.setattr(splits, "SCAN_BLOCK_BYTES", 16)
     flags = {"train_data_path": (random_corpus(tmp_path / "a", 30),)}
     splits_of((1, 0, 0), **flags)
     with pytest.raises(UserError, match="outside the model's vocabulary of 500"):
         splits_of((1, 0, 0), vocab_size=500, **flags)
-    monkeypatch.setattr(token_check, "first_stray", lambda *_: pytest.fail("scanned again"))
+    monkeypatch.setattr(splits, "first_invalid_token", lambda *_: pytest.fail("scanned again"))
     splits_of((1, 0, 0), **flags)

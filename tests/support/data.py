@@ -6,14 +6,22 @@ import pytest
 from megalite.commands import main
 from megalite.config.data import DataConfig
 from megalite.config.tokenizer import TokenizerConfig
-from megalite.data import builder
-from megalite.data.indexed_dataset import IndexedDataset, write_dataset
+from megalite.data import blending, builder
+from megalite.data.indexed_dataset import IndexedDataset, open_writers, token_type
+from megalite.data.plan import new_plan
 from megalite.data.splits import Corpora
 from megalite.data.tokenizer import build_tokenizer
 
 ROOT = Path(__file__).resolve().parents[2]
 VOCAB = 1000
 NULL = ["--tokenizer-type", "NullTokenizer", "--vocab-size", VOCAB - 1]
+
+
+def write_dataset(prefix, documents, vocab_size):
+    """Write each document as one sequence."""
+    with open_writers([prefix], token_type(vocab_size)) as (writer,):
+        for document in documents:
+            writer.add(document, [len(document)], [1])
 
 
 def random_corpus(prefix, documents, seed=0, longest=40):
@@ -28,13 +36,17 @@ def random_corpus(prefix, documents, seed=0, longest=40):
 def build_splits(config, tokenizer, *, seed, sizes, vocab_size, report):
     """Each split has at least `sizes` samples, or is None because its size is 0 or the flags give it no data."""
     corpora = Corpora(config, tokenizer, sizes, vocab_size, report)
-    plans = [source and corpora.planner(split, seed, None).fresh() for split, source in enumerate(corpora.sources)]
-    return tuple(corpora.build(split, plan, plan.phases)[0] if plan else None for split, plan in enumerate(plans))
+    dataset_builder = builder.DatasetBuilder(vocab_size, corpora.cache)
+    datasets = [None, None, None]
+    for index, split in corpora.splits.items():
+        plan = new_plan(split, seed, cycle=None)
+        datasets[index] = dataset_builder.build(plan, plan.phases[0], split.by_fingerprint())
+    return tuple(datasets)
 
 
 def forbid_building(monkeypatch):
-    for name in ("build_order", "interleave"):
-        monkeypatch.setattr(builder, name, lambda *_: pytest.fail("an index was built"))
+    for module, name in ((builder, "build_gpt_indices"), (blending, "build_blend_indices")):
+        monkeypatch.setattr(module, name, lambda *_: pytest.fail("an index was built"))
 
 
 def splits_of(sizes, *, seed=1234, vocab_size=VOCAB, report=lambda line: None, seq_length=7, **flags):

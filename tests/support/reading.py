@@ -13,10 +13,10 @@ from megalite.commands import main
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
 from megalite.core.train_state import TrainState
-from megalite.data.indexed_dataset import write_dataset
-from megalite.data.job_data import open_data
+from megalite.data.builder import open_data
 from megalite.data.tokenizer import build_tokenizer
 from megalite.training.recipe import Setup
+from tests.support.data import write_dataset
 from tests.support.jobs import Job
 
 TINY = """--num-layers 1 --hidden-size 8 --num-attention-heads 2 --seq-length 4 --max-position-embeddings 8
