@@ -1,18 +1,21 @@
-"""Writes checkpoints in Megatron's layouts, with every element numbered. It shares no code with the reader."""
+"""Writes checkpoints in Megatron's formats, with every element numbered. It shares no code with the reader."""
 
 import argparse
 import itertools
 import json
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 STATES = {"param": 0.0, "exp_avg": 0.25, "exp_avg_sq": 0.5}  # what each adds to an element's number
-HIDDEN, HEADS, CHANNELS, FFN, VOCAB, POSITIONS, EXPERT_FFN, SHARED_FFN = 20, 6, 4, 42, 98, 11, 6, 10
-WORDS, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
-LEGACY = {
+LAYERS, HIDDEN, HEADS, CHANNELS, FFN, VOCAB, POSITIONS = 4, 20, 6, 4, 42, 98, 11
+EXPERTS, EXPERT_FFN, SHARED_FFN = 4, 6, 10
+WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
+OUTPUT_LAYER = "output_layer.weight"
+LEGACY_KEYS = {
     "decoder.": "encoder.",
     "input_layernorm": "input_norm",
     "pre_mlp_layernorm": "post_attention_norm",
@@ -24,200 +27,270 @@ LEGACY = {
 }
 
 
-def split_master(master):
-    """A bf16 weight and an int16 remainder, as Transformer Engine's Adam kernel makes them."""
-    low, high = master.contiguous().view(torch.int16).unflatten(-1, (-1, 2)).unbind(-1)
+def split_main_param(main_param):
+    """Return a bf16 weight and an int16 remainder, as Transformer Engine's Adam kernel makes them."""
+    low, high = main_param.contiguous().view(torch.int16).unflatten(-1, (-1, 2)).unbind(-1)
     return (high + (low < 0)).view(torch.bfloat16), low.clone()
+
+
+def pad(flat, multiple):
+    return torch.cat([flat, torch.full((-len(flat) % multiple,), math.nan)])
+
+
+@dataclass
+class Rank:
+    """What one rank holds of a layer. By default, that is all of it."""
+
+    tp_rank: int = 0
+    tp_size: int = 1
+    etp_rank: int = 0
+    etp_size: int = 1
+    experts: Sequence[int] = range(EXPERTS)
+
+    def tp_shard(self, tensor, dim):
+        return tensor.chunk(self.tp_size, dim)[self.tp_rank]
+
+    def expert_shard(self, tensor, dim):
+        return tensor.chunk(self.etp_size, dim)[self.etp_rank][list(self.experts)]
 
 
 @dataclass
 class Writer:
     format: str = "torch"
     tp: int = 1
-    stages: tuple = ((0, 1, 2, 3),)  # the layers of each chunk, in the model's order
     pp: int = 1
     ep: int = 1
     etp: int | None = None
-    keys: str = "core"  # or "engine" or "legacy"
-    experts: str | None = None  # "sequential", "engine" or "fused"
+    model_chunks: tuple = ((0, 1, 2, 3),)  # the layers of each, in the model's order
+    keys: str = "core"  # or "te" or "legacy"
+    experts: str | None = None  # "SequentialMLP", "TEGroupedMLP" or "GroupedMLP"
     expert_layers: tuple = (0, 1, 2, 3)
     gated: bool = False
     bias: bool = True
     tied: bool = True
     dtype: torch.dtype = torch.float32
     distributed: bool = False
+    sharding_type: str = "dp_reshardable"  # of the distributed optimizer in torch_dist
+    release: tuple = (0, 16)  # it decides the form of the flat buffers, and whether there is a common.pt
     bucket_size: float = math.inf
-    extra_args: dict = field(default_factory=dict)
     shuffle: bool = False  # lay the flat buffers out in an order that Megatron has never used
-    remainders: bool = False  # as --use-precision-aware-optimizer keeps bf16 weights' masters
+    remainders: bool = False  # as --use-precision-aware-optimizer keeps the main params of bf16 weights
+    extra_args: dict = field(default_factory=dict)
 
     def __post_init__(self):
-        self.etp, self.whole, self._used = self.etp or self.tp, {}, 0
+        self.etp = self.etp or self.tp
+        self.full = {}  # the tensors that megalite should see, by its names
+        self._used = 0
         self._numbers = torch.randperm(1 << 16, generator=torch.Generator().manual_seed(0)).float()
         if self.remainders:  # both signs, and low bits of all kinds; a 256th of the larger numbers are ties
             self._numbers = torch.where(self._numbers % 3 == 0, self._numbers / -7, self._numbers)
 
-    def numbered(self, name, *shape):
-        """The whole tensor that megalite should see."""
-        if name not in self.whole:
-            self.whole[name] = self._numbers[self._used : self._used + math.prod(shape)].view(shape)
-            self._used += math.prod(shape)
-        return self.whole[name]
+    def write(self, root):
+        path = root / "iter_0000004"
+        path.mkdir(parents=True)
+        (root / "latest_checkpointed_iteration.txt").write_text("4")
+        if self.format == "torch":
+            self._write_torch(path)
+        else:
+            self._write_torch_dist(path)
+        return path
 
     def expected(self, state, name):
         if name.endswith("expert_bias") and state != "weight":
-            return torch.zeros_like(self.whole[name])
-        return self.whole[name] + STATES.get(state, 0)
+            return torch.zeros_like(self.full[name])
+        return self.full[name] + STATES.get(state, 0)
 
-    def layer(self, number, tp, tp_size, etp, etp_size, experts, *, engine, style):
-        """A rank's tensors in registration order, with keys that follow the layer's number."""
+    # The model. Every dict of tensors has Megatron's keys, in the order of registration.
 
-        def get(name, *shape):
-            return self.numbered(f"decoder.layers.{number}.{name}", *shape)
+    def _numbered(self, name, *shape):
+        if name not in self.full:
+            self.full[name] = self._numbers[self._used : self._used + math.prod(shape)].view(shape)
+            self._used += math.prod(shape)
+        return self.full[name]
 
-        def norm(name, key=None, size=HIDDEN):
-            return {f"{key or name + '.'}{kind}": get(f"{name}.{kind}", size) for kind in ("weight", "bias")}
+    def _norm(self, name, key_prefix, size=HIDDEN):
+        return {key_prefix + kind: self._numbered(f"{name}.{kind}", size) for kind in ("weight", "bias")}
 
-        def mlp(name, key, width):
-            gate = (2,) if self.gated else ()
-            up = get(f"{name}linear_fc1.weight", *gate, width, HIDDEN).chunk(tp_size, -2)[tp]
-            yield f"{key}linear_fc1.weight", up.reshape(-1, HIDDEN)
-            if self.bias:
-                up_bias = get(f"{name}linear_fc1.bias", *gate, width).chunk(tp_size, -1)[tp]
-                yield f"{key}linear_fc1.bias", up_bias.flatten()
-            yield f"{key}linear_fc2.weight", get(f"{name}linear_fc2.weight", HIDDEN, width).chunk(tp_size, 1)[tp]
-            if self.bias:
-                yield f"{key}linear_fc2.bias", get(f"{name}linear_fc2.bias", HIDDEN)
-
-        at, rows = "self_attention.linear_", HEADS * CHANNELS
-        out = {f"{at}proj.weight": get(f"{at}proj.weight", HIDDEN, rows).chunk(tp_size, 1)[tp]}
-        qkv = {f"{at}qkv.weight": get(f"{at}qkv.weight", 3 * rows, HIDDEN).chunk(tp_size)[tp]}
+    def _column_linear(self, name, key, rank, *rows):
+        weight = rank.tp_shard(self._numbered(f"{name}.weight", *rows, HIDDEN), -2)
+        tensors = {f"{key}.weight": weight.reshape(-1, HIDDEN)}
         if self.bias:
-            out[f"{at}proj.bias"] = get(f"{at}proj.bias", HIDDEN)
-            qkv[f"{at}qkv.bias"] = get(f"{at}qkv.bias", 3 * rows).chunk(tp_size)[tp]
-        if engine:
-            found = out | norm("input_layernorm", f"{at}qkv.layer_norm_") | qkv
-        else:
-            found = norm("input_layernorm") | (qkv | out if self.keys == "legacy" else out | qkv)
-        for head in "qk":
-            found |= norm(f"self_attention.{head}_layernorm", size=CHANNELS)
-        if not self.experts or number not in self.expert_layers:
-            found |= norm("pre_mlp_layernorm", "mlp.linear_fc1.layer_norm_" if engine else None)
-            return found | dict(mlp("mlp.", "mlp.", FFN))
+            tensors[f"{key}.bias"] = rank.tp_shard(self._numbered(f"{name}.bias", *rows), -1).flatten()
+        return tensors
 
-        found |= norm("pre_mlp_layernorm") | {"mlp.router.weight": get("mlp.router.weight", 4, HIDDEN)}
-        found |= {"mlp.router.bias": get("mlp.router.bias", 4)} if self.bias else {}
-        found["mlp.router.expert_bias"] = get("mlp.router.expert_bias", 4)
-        up = get("mlp.experts.up.weight", 4, 1 + self.gated, EXPERT_FFN, HIDDEN).chunk(etp_size, 2)[etp]
-        down = get("mlp.experts.down.weight", 4, HIDDEN, EXPERT_FFN).chunk(etp_size, 2)[etp]
-        stacks = {("linear_fc1", "weight"): up.flatten(1, 2), ("linear_fc2", "weight"): down}
+    def _row_linear(self, name, key, rank, columns):
+        tensors = {f"{key}.weight": rank.tp_shard(self._numbered(f"{name}.weight", HIDDEN, columns), 1)}
         if self.bias:
-            up_bias = get("mlp.experts.up.bias", 4, 1 + self.gated, EXPERT_FFN).chunk(etp_size, 2)[etp]
-            stacks["linear_fc1", "bias"] = up_bias.flatten(1)
-            stacks["linear_fc2", "bias"] = get("mlp.experts.down.bias", 4, HIDDEN)
-        stacks = {key: stack[list(experts)] for key, stack in stacks.items()}
-        kinds, local, linears = ("weight", "bias")[: 1 + self.bias], range(len(experts)), ("linear_fc1", "linear_fc2")
-        if style == "sequential":
-            for e, linear, kind in itertools.product(local, linears, kinds):
-                found[f"mlp.experts.local_experts.{e}.{linear}.{kind}"] = stacks[linear, kind][e]
-        elif style == "engine":
-            for linear, e, kind in itertools.product(linears, local, kinds):
-                found[f"mlp.experts.{linear}.{kind}{e}"] = stacks[linear, kind][e]
-        elif style == "fused":
-            found["mlp.experts.weight1"] = stacks["linear_fc1", "weight"].mT.reshape(HIDDEN, -1)
-            found["mlp.experts.weight2"] = stacks["linear_fc2", "weight"].mT.reshape(-1, HIDDEN)
+            tensors[f"{key}.bias"] = self._numbered(f"{name}.bias", HIDDEN)
+        return tensors
+
+    def _mlp(self, name, key, rank, width):
+        rows = (2, width) if self.gated else (width,)
+        fc1 = self._column_linear(f"{name}.linear_fc1", f"{key}.linear_fc1", rank, *rows)
+        return fc1 | self._row_linear(f"{name}.linear_fc2", f"{key}.linear_fc2", rank, width)
+
+    def _layer(self, number, rank, te, experts_class):
+        name = f"decoder.layers.{number}"
+        qkv_key = "self_attention.linear_qkv"
+        proj_key = "self_attention.linear_proj"
+        qkv = self._column_linear(f"{name}.{qkv_key}", qkv_key, rank, 3 * HEADS * CHANNELS)
+        proj = self._row_linear(f"{name}.{proj_key}", proj_key, rank, HEADS * CHANNELS)
+        norm = self._norm(f"{name}.input_layernorm", f"{qkv_key}.layer_norm_" if te else "input_layernorm.")
+        if te:
+            tensors = proj | norm | qkv
+        elif self.keys == "legacy":
+            tensors = norm | qkv | proj
         else:
-            found |= {f"mlp.experts.experts.{linear}.{kind}": stack for (linear, kind), stack in stacks.items()}
+            tensors = norm | proj | qkv
+        for key in ("self_attention.q_layernorm", "self_attention.k_layernorm"):
+            tensors |= self._norm(f"{name}.{key}", f"{key}.", CHANNELS)
+
+        if self.experts and number in self.expert_layers:
+            tensors |= self._norm(f"{name}.pre_mlp_layernorm", "pre_mlp_layernorm.")
+            return tensors | self._moe(f"{name}.mlp", rank, experts_class)
+        tensors |= self._norm(f"{name}.pre_mlp_layernorm", "mlp.linear_fc1.layer_norm_" if te else "pre_mlp_layernorm.")
+        return tensors | self._mlp(f"{name}.mlp", "mlp", rank, FFN)
+
+    def _moe(self, name, rank, experts_class):
+        tensors = {"mlp.router.weight": self._numbered(f"{name}.router.weight", EXPERTS, HIDDEN)}
+        if self.bias:
+            tensors["mlp.router.bias"] = self._numbered(f"{name}.router.bias", EXPERTS)
+        tensors["mlp.router.expert_bias"] = self._numbered(f"{name}.router.expert_bias", EXPERTS)
+
+        up_rows = (EXPERTS, 2 if self.gated else 1, EXPERT_FFN)
+        up = rank.expert_shard(self._numbered(f"{name}.experts.up.weight", *up_rows, HIDDEN), 2)
+        down = rank.expert_shard(self._numbered(f"{name}.experts.down.weight", EXPERTS, HIDDEN, EXPERT_FFN), 2)
+        linears = {"linear_fc1": {"weight": up.flatten(1, 2)}, "linear_fc2": {"weight": down}}
+        if self.bias:
+            up_bias = rank.expert_shard(self._numbered(f"{name}.experts.up.bias", *up_rows), 2)
+            down_bias = self._numbered(f"{name}.experts.down.bias", EXPERTS, HIDDEN)
+            linears["linear_fc1"]["bias"] = up_bias.flatten(1)
+            linears["linear_fc2"]["bias"] = down_bias[list(rank.experts)]
+
+        local_experts = range(len(rank.experts))
+        kinds = list(linears["linear_fc1"])
+        if experts_class == "SequentialMLP":
+            for expert, linear, kind in itertools.product(local_experts, linears, kinds):
+                tensors[f"mlp.experts.local_experts.{expert}.{linear}.{kind}"] = linears[linear][kind][expert]
+        elif experts_class == "TEGroupedMLP":
+            for linear, expert, kind in itertools.product(linears, local_experts, kinds):
+                tensors[f"mlp.experts.{linear}.{kind}{expert}"] = linears[linear][kind][expert]
+        elif experts_class == "GroupedMLP":
+            tensors["mlp.experts.weight1"] = linears["linear_fc1"]["weight"].mT.reshape(HIDDEN, -1)
+            tensors["mlp.experts.weight2"] = linears["linear_fc2"]["weight"].mT.reshape(-1, HIDDEN)
+        else:  # torch_dist stacks the experts of every class
+            for linear, kind in itertools.product(linears, kinds):
+                tensors[f"mlp.experts.experts.{linear}.{kind}"] = linears[linear][kind]
+
         if not self.bias:
-            found["mlp.shared_experts.gate_weight"] = get("mlp.shared_gate.weight", 1, HIDDEN)
-            found |= dict(mlp("mlp.shared.", "mlp.shared_experts.", SHARED_FFN))
-        return found
+            tensors["mlp.shared_experts.gate_weight"] = self._numbered(f"{name}.shared_gate.weight", 1, HIDDEN)
+            tensors |= self._mlp(f"{name}.shared", "mlp.shared_experts", rank, SHARED_FFN)
+        return tensors
 
-    def ends(self, tp, tp_size):
-        words = self.numbered(WORDS, VOCAB, HIDDEN)
+    def _embedding(self, rank):
         positions = "embedding.position_embeddings.weight"
-        first = {WORDS: words.chunk(tp_size)[tp], positions: self.numbered(positions, POSITIONS, HIDDEN)}
-        last = {
-            name: self.numbered(name, HIDDEN) for name in map("decoder.final_layernorm.".__add__, ("weight", "bias"))
-        }
-        if not self.tied or self.pp > 1:
-            last[HEAD] = (words if self.tied else self.numbered(HEAD, VOCAB, HIDDEN)).chunk(tp_size)[tp]
-        return first, last
+        words = rank.tp_shard(self._numbered(WORD_EMBEDDINGS, VOCAB, HIDDEN), 0)
+        return {WORD_EMBEDDINGS: words, positions: self._numbered(positions, POSITIONS, HIDDEN)}
 
-    def chunks(self, stage, rank):
-        tp, etp, ep = rank % self.tp, rank % self.etp, rank // self.etp % self.ep
-        (first, last), experts = self.ends(tp, self.tp), range(ep * 4 // self.ep, (ep + 1) * 4 // self.ep)
-        for index in range(stage, len(self.stages), self.pp):
-            chunk = dict(first) if index == 0 else {}
-            for local, number in enumerate(self.stages[index]):
-                place = (tp, self.tp, etp, self.etp, experts)
-                layer = self.layer(number, *place, engine=self.keys == "engine", style=self.experts)
-                chunk |= {f"decoder.layers.{local}.{key}": x for key, x in layer.items()}
-            yield chunk | (last if index == len(self.stages) - 1 else {})
+    def _head(self, rank, copy_tied):
+        tensors = self._norm("decoder.final_layernorm", "decoder.final_layernorm.")
+        if copy_tied or not self.tied:
+            weight = self._numbered(WORD_EMBEDDINGS if self.tied else OUTPUT_LAYER, VOCAB, HIDDEN)
+            tensors[OUTPUT_LAYER] = rank.tp_shard(weight, 0)
+        return tensors
 
-    def chain(self, chunks):
-        """For each optimizer, its parameters in each chunk."""
+    def _model_chunks_of(self, pp_rank, rank_in_stage):
+        ep_rank = rank_in_stage // self.etp % self.ep
+        experts = range(ep_rank * EXPERTS // self.ep, (ep_rank + 1) * EXPERTS // self.ep)
+        rank = Rank(rank_in_stage % self.tp, self.tp, rank_in_stage % self.etp, self.etp, experts)
+        chunks = []
+        for index in range(pp_rank, len(self.model_chunks), self.pp):
+            chunk = self._embedding(rank) if index == 0 else {}
+            for local_number, number in enumerate(self.model_chunks[index]):
+                layer = self._layer(number, rank, self.keys == "te", self.experts)
+                chunk |= {f"decoder.layers.{local_number}.{key}": tensor for key, tensor in layer.items()}
+            if index == len(self.model_chunks) - 1:
+                chunk |= self._head(rank, copy_tied=self.pp > 1)
+            chunks.append(chunk)
+        return chunks
+
+    def _to_model_dtype(self, tensors):
+        weights = {}
+        for key, tensor in tensors.items():
+            if "expert_bias" in key:
+                weights[key] = tensor.clone()
+            elif self.remainders:
+                weights[key], _ = split_main_param(tensor)
+            else:
+                weights[key] = tensor.to(self.dtype, copy=True)
+        return weights
+
+    # The optimizer.
+
+    def _chained_optimizers(self, chunks):
+        """Return each optimizer's parameters in each model chunk. Under EP, the experts have the second optimizer."""
         trained = [{key: x for key, x in chunk.items() if "expert_bias" not in key} for chunk in chunks]
         if self.ep == 1:
             return [trained]
-        return [[{k: x for k, x in c.items() if (".experts." in k) == own} for c in trained] for own in (False, True)]
+        dense = [{key: x for key, x in chunk.items() if ".experts." not in key} for chunk in trained]
+        experts = [{key: x for key, x in chunk.items() if ".experts." in key} for chunk in trained]
+        return [dense, experts]
 
-    def buckets(self, chunk):
-        buckets = [torch.empty(0)]
-        for key in sorted(chunk) if self.shuffle else reversed(chunk):
-            alone = key in (WORDS, HEAD) and self.tied and self.pp > 1
-            buckets[-1] = torch.cat([buckets[-1], torch.full((-len(buckets[-1]) % 64,), math.nan)])
-            buckets += [torch.empty(0)] * alone
-            buckets[-1] = torch.cat([buckets[-1], chunk[key].flatten()])
-            buckets += [torch.empty(0)] * (alone or len(buckets[-1]) >= self.bucket_size)
-        return [bucket for bucket in buckets if len(bucket)]
-
-    def header(self, groups=(), state=None, masters=None):
-        groups = [{"params": group, "step": 3} for group in groups or [[]]]
-        inner = {"state": state or {}, "param_groups": groups}
+    def _optimizer_state_dict(self, groups=((),), state=None, main_params=None):
+        inner = {"state": state or {}, "param_groups": [{"params": list(group), "step": 3} for group in groups]}
         if self.dtype == torch.float32 and not self.distributed:
             return inner
-        scaler = {"scale": torch.tensor([512.0]), "growth_tracker": 2, "hysteresis_tracker": 1}
-        extra = {"grad_scaler": scaler} if self.dtype == torch.float16 else {}
-        return {"optimizer": inner, **extra, **({"fp32_from_fp16_params": masters} if masters else {})}
+        state_dict = {"optimizer": inner}
+        if self.dtype == torch.float16:
+            state_dict["grad_scaler"] = {"scale": torch.tensor([512.0]), "growth_tracker": 2, "hysteresis_tracker": 1}
+        if main_params:
+            state_dict["fp32_from_fp16_params"] = main_params
+        return state_dict
 
-    def plain(self, chunks):
-        tensors = [(key, x) for chunk in chunks for key, x in chunk.items()]
-        groups = [[], [], []]
-        for key, x in tensors:
-            groups[2 if key in (WORDS, HEAD) and "decoupled_lr" in self.extra_args else x.dim() == 1].append(x.clone())
-        numbers = itertools.count()
-        state = [{state: x + STATES[state] for state in ("exp_avg", "exp_avg_sq")} for x in itertools.chain(*groups)]
-        return self.header([[next(numbers) for _ in group] for group in groups], dict(enumerate(state)), groups)
+    def _plain_optimizer(self, chunks):
+        decayed, undecayed, decoupled = main_params = [[], [], []]
+        for key, tensor in itertools.chain.from_iterable(chunk.items() for chunk in chunks):
+            if key in (WORD_EMBEDDINGS, OUTPUT_LAYER) and "decoupled_lr" in self.extra_args:
+                decoupled.append(tensor.clone())
+            elif tensor.dim() == 1:
+                undecayed.append(tensor.clone())
+            else:
+                decayed.append(tensor.clone())
+        state = {}
+        groups = []
+        for tensors in main_params:
+            groups.append(range(len(state), len(state) + len(tensors)))
+            for tensor in tensors:
+                state[len(state)] = {moment: tensor + STATES[moment] for moment in ("exp_avg", "exp_avg_sq")}
+        return self._optimizer_state_dict(groups, state, main_params)
 
-    def cast(self, tensors):
-        def rounded(x):
-            return split_master(x)[0] if self.remainders else x.to(self.dtype, copy=True)
+    def _buckets(self, chunk):
+        """Return the buckets of a model chunk's param and grad buffer, without the padding at their ends."""
+        alignment = 64 if self.release >= (0, 8) else 1
+        buckets = []
+        bucket = torch.empty(0)
+        for key in sorted(chunk) if self.shuffle else reversed(chunk):
+            own_bucket = key in (WORD_EMBEDDINGS, OUTPUT_LAYER) and self.tied and self.pp > 1 and self.release >= (0, 6)
+            bucket = pad(bucket, alignment)
+            if own_bucket:
+                buckets.append(bucket)
+                bucket = torch.empty(0)
+            bucket = torch.cat([bucket, chunk[key].flatten()])
+            if own_bucket or len(bucket) >= self.bucket_size:
+                buckets.append(bucket)
+                bucket = torch.empty(0)
+        return [flat for flat in (*buckets, bucket) if len(flat)]
 
-        return {key: x.clone() if "expert_bias" in key else rounded(x) for key, x in tensors.items()}
-
-    def flat_states(self, flat, remainder_dtype):
+    def _flat_states(self, flat, remainder_dtype=torch.float32):
         states = {state: flat + extra for state, extra in STATES.items()}
-        return states | ({"param": split_master(flat)[1].to(remainder_dtype)} if self.remainders else {})
+        if self.remainders:
+            _, remainders = split_main_param(flat)
+            states["param"] = remainders.to(remainder_dtype)
+        return states
 
-    def model(self, chunk):
-        if self.keys != "legacy":
-            return self.cast(chunk) | {"decoder.layers.0.mlp.linear_fc1._extra_state": None}
-        model = {"language_model": {}}
-        for key, x in self.cast(chunk).items():
-            for core, legacy in LEGACY.items():
-                key = key.replace(core, legacy)
-            path = ["language_model", *key.split(".", 1 if key.startswith("encoder") else 2)]
-            *parents, leaf = ["word_embeddings_for_head", "weight"] if key == HEAD and self.tied else path
-            node = model
-            for parent in parents:
-                node = node.setdefault(parent, {})
-            node[leaf] = x
-        return model
-
-    def common(self):
+    def _common_state(self):
         args = {
-            "num_layers": 4,
+            "num_layers": LAYERS,
             "hidden_size": HIDDEN,
             "num_attention_heads": HEADS,
             "kv_channels": CHANNELS,
@@ -235,7 +308,7 @@ class Writer:
             "pipeline_model_parallel_size": self.pp,
             "expert_model_parallel_size": self.ep,
             "expert_tensor_parallel_size": self.etp,
-            "num_experts": self.experts and 4,
+            "num_experts": EXPERTS if self.experts else None,
             "moe_ffn_hidden_size": EXPERT_FFN,
             "ddp_bucket_size": self.bucket_size,
             "consumed_train_samples": 48,
@@ -244,65 +317,150 @@ class Writer:
         if self.remainders:
             args |= {
                 "use_precision_aware_optimizer": True,
-                "transformer_impl": "transformer_engine" if self.keys == "engine" else "local",
-                "moe_grouped_gemm": self.experts in ("engine", "fused"),
+                "transformer_impl": "transformer_engine" if self.keys == "te" else "local",
+                "moe_grouped_gemm": self.experts in ("TEGroupedMLP", "GroupedMLP"),
                 "moe_use_legacy_grouped_gemm": False,
             }
         return {"args": argparse.Namespace(**args | self.extra_args), "checkpoint_version": 3.0, "iteration": 4}
 
-    def write(self, root):
-        (path := root / "iter_0000004").mkdir(parents=True)
-        (root / "latest_checkpointed_iteration.txt").write_text("4")
-        (self._write_torch if self.format == "torch" else self._write_dist)(path)
-        return path
+    # The torch format.
 
     def _write_torch(self, path):
-        for stage, rank in itertools.product(range(self.pp), range(self.etp * self.ep)):
-            name = f"mp_rank_{rank % self.tp:02d}" + f"_{stage:03d}" * (self.pp > 1)
-            (folder := path / (name + f"_{rank // self.etp:03d}" * (self.ep > 1))).mkdir()
-            chunks = list(self.chunks(stage, rank))
-            content = {f"model{n if len(chunks) > 1 else ''}": self.model(chunk) for n, chunk in enumerate(chunks)}
-            headers = [self.header() if self.distributed else self.plain(each) for each in self.chain(chunks)]
-            content["optimizer"] = headers if self.ep > 1 else headers[0]
-            torch.save(self.common() | content, folder / "model_optim_rng.pt")
-            if self.distributed:
-                chain = [self._gathered(each) for each in self.chain(chunks)]
-                chain[0] = chain[0] if rank < self.tp else None  # only the first replica saves it
-                torch.save(chain if self.ep > 1 else chain[0], folder / "distrib_optim.pt")
+        for pp_rank, rank in itertools.product(range(self.pp), range(self.etp * self.ep)):
+            name = f"mp_rank_{rank % self.tp:02d}"
+            if self.pp > 1:
+                name += f"_{pp_rank:03d}"
+            if self.ep > 1:
+                name += f"_{rank // self.etp:03d}"
+            (path / name).mkdir()
 
-    def _gathered(self, chunks):
-        content = {"buckets_coalesced": True}
-        for number, flat in enumerate(torch.cat(self.buckets(chunk)) for chunk in chunks if chunk):
-            states = self.flat_states(flat, torch.float32)
-            content[number] = {(self.dtype, torch.float32): states | {"numel_unpadded": len(flat)}}
+            chunks = self._model_chunks_of(pp_rank, rank)
+            state_dict = self._common_state()
+            for vp_rank, chunk in enumerate(chunks):
+                state_dict[f"model{vp_rank}" if len(chunks) > 1 else "model"] = self._model_state_dict(chunk)
+            chain = self._chained_optimizers(chunks)
+            if self.distributed:
+                optimizers = [self._optimizer_state_dict() for _ in chain]
+                gathered = [self._gathered_buffers(params) for params in chain]
+                if rank >= self.tp:  # only the first DP replica saves the dense optimizer
+                    gathered[0] = None
+                torch.save(gathered if self.ep > 1 else gathered[0], path / name / "distrib_optim.pt")
+            else:
+                optimizers = [self._plain_optimizer(params) for params in chain]
+            state_dict["optimizer"] = optimizers if self.ep > 1 else optimizers[0]
+            torch.save(state_dict, path / name / "model_optim_rng.pt")
+
+    def _model_state_dict(self, chunk):
+        weights = self._to_model_dtype(chunk)
+        if self.keys != "legacy":
+            return weights | {"decoder.layers.0.mlp.linear_fc1._extra_state": None}
+        model = {"language_model": {}}
+        for key, weight in weights.items():
+            for core, legacy in LEGACY_KEYS.items():
+                key = key.replace(core, legacy)
+            if key == OUTPUT_LAYER and self.tied:
+                path = ["word_embeddings_for_head", "weight"]
+            else:
+                path = ["language_model", *key.split(".", 1 if key.startswith("encoder") else 2)]
+            node = model
+            for parent in path[:-1]:
+                node = node.setdefault(parent, {})
+            node[path[-1]] = weight
+        return model
+
+    def _gathered_buffers(self, chunks):
+        """Return one optimizer's distrib_optim.pt. Before 0.7 it keeps the padding to a multiple of DP, here 3."""
+        content = {}
+        for gbuf_idx, chunk in enumerate(filter(None, chunks)):
+            buckets = self._buckets(chunk)
+            if self.release >= (0, 7):
+                flat = torch.cat(buckets)
+                content["buckets_coalesced"] = True
+                content[gbuf_idx] = {
+                    (self.dtype, torch.float32): self._flat_states(flat) | {"numel_unpadded": len(flat)}
+                }
+            elif self.release >= (0, 4):
+                states = {state: [pad(flat, 3) + extra for flat in buckets] for state, extra in STATES.items()}
+                content.setdefault("per_bucket_numel", []).append({torch.float32: list(map(len, states["param"]))})
+                content[gbuf_idx] = {torch.float32: states}
+            else:
+                content[gbuf_idx] = {torch.float32: self._flat_states(pad(torch.cat(buckets), 3))}
         return content
 
-    def _write_dist(self, path):
+    # The torch_dist format.
+
+    def _write_torch_dist(self, path):
         import torch.distributed.checkpoint as dcp
 
-        first, last = self.ends(0, 1)
-        whole = {key: x for key, x in (first | last).items() if key != HEAD or not self.tied}
-        layers = [self.layer(number, 0, 1, 0, 1, range(4), engine=True, style="stacked") for number in range(4)]
-        if len(self.expert_layers) == 4:
-            whole |= {f"decoder.layers.{key}": torch.stack([layer[key] for layer in layers]) for key in layers[0]}
+        tensors = self._stacked(Rank(), range(LAYERS))
+        state_dict = self._to_model_dtype(tensors)
+        if self.distributed and self.sharding_type == "dp_reshardable":
+            state_dict |= self._dp_reshardable_state()
         else:
-            whole |= {f"decoder.layers.{n}.{key}": x for n, layer in enumerate(layers) for key, x in layer.items()}
-        tensors = self.cast(whole)
-        for state, extra in STATES.items():
-            if not self.distributed:
-                prefix = f"optimizer.state.{'fp32_param' if state == 'param' else state}"
-                tensors |= {f"{prefix}.{key}": x + extra for key, x in whole.items() if "expert_bias" not in key}
-        for link, ranks in enumerate([self.tp, self.etp * self.ep][: 1 + (self.ep > 1)] * self.distributed):
-            for stage, rank in itertools.product(range(self.pp), range(ranks)):
-                prefix = (
-                    f"chained_{link}." * (self.ep > 1) + f"optimizer.distributed.dp_group_idx_{stage * ranks + rank}"
-                )
-                for buffer, chunk in enumerate(filter(None, self.chain(self.chunks(stage, rank))[link])):
-                    for number, bucket in enumerate(self.buckets(chunk)):
-                        key = f"{prefix}.gbuf_idx_{buffer}.dtype_({self.dtype}, torch.float32).bucket_idx_{number}"
-                        tensors |= {f"{key}.{state}": x for state, x in self.flat_states(bucket, torch.int16).items()}
+            state_dict |= self._model_space_state(tensors)
+
+        optimizer = self._optimizer_state_dict()
+        common = self._common_state() | {"optimizer": {0: optimizer, 1: optimizer} if self.ep > 1 else optimizer}
+        if self.release >= (0, 19):
+            state_dict["common_state/shard_0_1"] = [common]
+        else:
+            torch.save(common, path / "common.pt")
         with warnings.catch_warnings(action="ignore"):
-            dcp.save(tensors, checkpoint_id=path, no_dist=True)
-        header = dict.fromkeys(range(2), self.header()) if self.ep > 1 else self.header()
-        torch.save(self.common() | {"optimizer": header}, path / "common.pt")
+            planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+            dcp.save(state_dict, checkpoint_id=path, planner=planner, no_dist=True)
         (path / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist"}))
+
+    def _stacked(self, rank, stacked_layers):
+        """Return a rank's tensors under the keys of a sharded state dict. Layers are stacked if they are all alike."""
+        tensors = self._embedding(rank) | self._head(rank, copy_tied=False)
+        layers = [self._layer(number, rank, te=True, experts_class="stacked") for number in range(LAYERS)]
+        if len(self.expert_layers) == LAYERS:
+            for key in layers[0]:
+                tensors[f"decoder.layers.{key}"] = torch.stack([layers[number][key] for number in stacked_layers])
+        else:
+            for number, layer in enumerate(layers):
+                tensors |= {f"decoder.layers.{number}.{key}": tensor for key, tensor in layer.items()}
+        return tensors
+
+    def _model_space_state(self, tensors):
+        """Return the state of the plain optimizer, `fully_reshardable` or `fully_sharded_model_space`."""
+        shards = self._stacked(Rank(tp_size=self.tp, etp_size=self.etp, experts=[0]), stacked_layers=[0])
+        state_dict = {}
+        for key, tensor in tensors.items():
+            if "expert_bias" in key:
+                continue
+            prefix = "optimizer.state"
+            if self.sharding_type == "fully_sharded_model_space":
+                tensor = self._flatten_shards(key, tensor, list(shards[key].shape))
+                if self.ep > 1:
+                    prefix = f"chained_1.{prefix}" if ".experts." in key else f"chained_0.{prefix}"
+            for state, extra in STATES.items():
+                if state == "param" and self.sharding_type != "fully_reshardable":
+                    state = "fp32_param"
+                state_dict[f"{prefix}.{state}.{key}"] = tensor + extra
+        return state_dict
+
+    def _flatten_shards(self, key, tensor, shard_shape):
+        """Return [X, Y], in shards of [x, y], as [X / x, Y / y, x * y]."""
+        if self.gated and key.endswith(("linear_fc1.weight", "linear_fc1.bias")):  # gate and up are shards of their own
+            shard_shape[-2 if key.endswith("weight") else -1] //= 2
+        for dim, size in enumerate(shard_shape):
+            tensor = tensor.unfold(dim, size, size)
+        return tensor.flatten(len(shard_shape)).contiguous()
+
+    def _dp_reshardable_state(self):
+        state_dict = {}
+        ranks_in_stage = [self.tp, self.etp * self.ep] if self.ep > 1 else [self.tp]
+        for chain_idx, ranks in enumerate(ranks_in_stage):
+            for pp_rank, rank in itertools.product(range(self.pp), range(ranks)):
+                prefix = f"optimizer.distributed.dp_group_idx_{pp_rank * ranks + rank}"
+                if self.ep > 1:
+                    prefix = f"chained_{chain_idx}.{prefix}"
+                chunks = self._chained_optimizers(self._model_chunks_of(pp_rank, rank))[chain_idx]
+                for gbuf_idx, chunk in enumerate(filter(None, chunks)):
+                    for bucket_idx, flat in enumerate(self._buckets(chunk)):
+                        key = (
+                            f"{prefix}.gbuf_idx_{gbuf_idx}.dtype_({self.dtype}, torch.float32).bucket_idx_{bucket_idx}"
+                        )
+                        state_dict |= {f"{key}.{state}": x for state, x in self._flat_states(flat, torch.int16).items()}
+        return state_dict

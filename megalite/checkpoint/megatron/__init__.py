@@ -1,1 +1,1 @@
-"""Reads what Megatron-LM saved, without Megatron. docs/megatron-checkpoints.md describes the formats."""
+"""Reads Megatron-LM's checkpoints without Megatron. Start at reader.py; docs/megatron-checkpoints.md is the manual."""

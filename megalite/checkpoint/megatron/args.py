@@ -1,18 +1,24 @@
-"""Megatron's stored arguments, as megalite's flags."""
+"""The `args` that Megatron stores in a checkpoint: as megalite's flags, and reviewed for what megalite lacks."""
 
+import dataclasses
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from megalite.checkpoint.megatron import releases
-from megalite.checkpoint.megatron.pickles import Placeholder
-from megalite.config.flags import REQUIRED, build, refuse
+from megalite.checkpoint.megatron.lazy import Placeholder
+from megalite.config.command_line import Phrase
+from megalite.config.flags import REQUIRED, build, flag_name, refuse
+from megalite.config.foreign import table
 from megalite.config.job import FLAG_FIELDS
 from megalite.config.model import ModelConfig
-from megalite.errors import UserError
+from megalite.config.optimizer import OptimizerConfig, ScheduleConfig
+from megalite.errors import UserError, some_of
 
-# Other names that a field has had. Besides these, no_x is stored as x.
+Args = Mapping[str, Any]
+
+# The other name under which Megatron has stored a flag.
 _RENAMED = {
     "num_layers": "encoder_num_layers",
     "seq_length": "encoder_seq_length",
@@ -23,25 +29,35 @@ _RENAMED = {
     "override_opt_param_scheduler": "override_lr_scheduler",
     "use_checkpoint_opt_param_scheduler": "use_checkpoint_lr_scheduler",
 }
+# Flags that are stored as their opposite. Besides these, no_x is stored as x.
 _INVERTED = {"disable_bias_linear": "add_bias_linear", "no_position_embedding": "add_position_embedding"}
 _ATTENTION_BACKENDS = {1: "flash", 2: "fused", 3: "unfused", 4: "local", 5: "auto"}
+_DTYPE_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "uint8": "fp8"}
 _FORK_NORMS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}
 _FORK_POSITIONS = {1: "rotary", 2: "learned_absolute", 3: "alibi"}
+_BALANCING = "moe_router_load_balancing_type"
+
+# What the legacy model computes with, whatever its arguments say.
+_LEGACY_MODEL = {"rotary_base": 10000, "use_rope_scaling": False, "window_size": None, "qk_layernorm": False}
+
+# With these, tensors of the usual names hold other rows, so not even --allow-model-mismatch can load them.
+_UNREADABLE = (
+    "multi_latent_attention",
+    "attention_output_gate",
+    "moe_mlp_glu_interleave_size",
+    "moe_shared_expert_glu_interleave_size",
+)
 
 
-def stored_args(common: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
-    """In the spelling of Megatron-LM itself."""
+def stored_args(common: Mapping[str, Any], path: Path) -> Args:
+    """Return a checkpoint's arguments as Megatron-LM spells them, or refuse them if its tensors would be misread."""
     if not isinstance(common.get("args"), Placeholder):
         raise UserError(f"{path} does not hold Megatron's arguments, so its model is unknown; save it with Megatron-LM")
-    args = _without_fork_spellings(common["args"].fields)
+    args = dict(common["args"].fields)
     if args.get("quick_geglu"):
         args["swiglu"] = True  # the nearest activation, whose weights are stored alike
-    return args
 
-
-def _without_fork_spellings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Megatron-DeepSpeed, BigScience and BigCode store some of Megatron's settings in ways of their own."""
-    args = dict(stored)
+    # Megatron-DeepSpeed, BigScience and BigCode store some of Megatron's settings in ways of their own.
     for name in ("rope_theta", "rotary_theta"):
         if name in args and "rotary_base" not in args:
             args["rotary_base"] = args.pop(name)
@@ -50,54 +66,66 @@ def _without_fork_spellings(stored: Mapping[str, Any]) -> dict[str, Any]:
     if args.get("normalization") in _FORK_NORMS:
         args["normalization"] = _FORK_NORMS[args["normalization"]]
     positions = args.get("position_embedding_type")
-    if isinstance(positions, Placeholder) and positions.arguments:
+    if isinstance(positions, Placeholder) and positions.arguments:  # an enum
         args["position_embedding_type"] = _FORK_POSITIONS.get(positions.arguments[-1], "unknown")
+
+    names = [name for name in _UNREADABLE if args.get(name) and _has_effect(name, args)]
+    unreadable = [str(_as_phrase(flag_name(name), args[name])) for name in names]
+    both_positions = args.get("use_rotary_position_embeddings") and args.get("add_position_embedding")
+    if both_positions and "position_embedding_type" not in args:
+        unreadable.append("both learned and rotary positions")
+    if unreadable:
+        raise UserError(f"{path} was trained with {', '.join(unreadable)}, which megalite does not have")
     return args
 
 
-def honoured_names() -> set[str]:
-    """The stored arguments of the flags that have a field."""
-    names = {*_RENAMED.values(), *_INVERTED.values()}
-    for field in FLAG_FIELDS:
-        aliases = [alias.removeprefix("--").replace("-", "_") for alias in field.metadata["aliases"]]
-        names |= {field.name, field.name.removeprefix("no_"), *aliases}
-    return names
-
-
-def asks_for_tanh_gelu(args: Mapping[str, Any], *, legacy: bool) -> str | None:
-    """The argument that does, apart from the fusion. Transformer Engine's own GELU is the approximation."""
-    if args.get("swiglu") or args.get("squared_relu"):
-        return None
-    if legacy:  # the core model ignores --openai-gelu
-        names = ["openai_gelu"]
-    elif releases.since_0_19(args) and args.get("transformer_impl") != "local" and not args.get("num_experts"):
-        names = ["use_te_activation_func", "use_transformer_engine_op_fuser"]
-    else:
-        names = ["use_te_activation_func"]
-    return next((name for name in names if args.get(name)), None)
-
-
-def translate_flags(args: Mapping[str, Any], path: Path, *, legacy: bool) -> dict[str, Any]:
-    """By field name. A field that the release did not have is left out."""
+def translate_flags(args: Args, path: Path, *, legacy: bool) -> dict[str, Any]:
+    """Return the flags of the nearest run that megalite supports, by field name, less those that the release lacked."""
+    args = _nearest_supported(args)
     if legacy:
-        args = {**args, **releases.LEGACY_MODEL}
+        args = {**args, **_LEGACY_MODEL}
     flags = {}
     for field in FLAG_FIELDS:
-        name, opposite = field.name, _INVERTED.get(field.name, field.name.removeprefix("no_"))
-        if stored := [args[key] for key in (name, _RENAMED.get(name, name)) if key in args]:
-            value = next((value for value in stored if value is not None), field.default)
-            if value is not REQUIRED:
-                flags[name] = value
+        name = field.name
+        if name.startswith("moe_") and not args.get("num_experts"):
+            continue
+        values = [args[key] for key in (name, _RENAMED.get(name, name)) if key in args]
+        opposite = _INVERTED.get(name, name.removeprefix("no_"))
+        if values:
+            flags[name] = next((value for value in values if value is not None), field.default)
         elif opposite in args:
             flags[name] = not args[opposite]
-    flags = {name: value for name, value in flags.items() if args.get("num_experts") or not name.startswith("moe_")}
-    flags |= _model_flags(args, legacy) | _expert_flags(args) | _run_flags(args)
-    flags = {name: json.loads(json.dumps(value)) for name, value in flags.items() if _is_plain(value)}
-    refuse([f"{path} holds a model that megalite cannot build: {why}" for why in build(ModelConfig, flags).problems()])
+    flags |= _model_flags(args, legacy)
+    flags |= _run_flags(args)
+    flags = {name: value for name, value in flags.items() if value is not REQUIRED and _is_json(value)}
+    flags = json.loads(json.dumps(flags))  # as megalite's own checkpoints hold them, with lists for tuples
+    problems = build(ModelConfig, flags).problems()
+    refuse([f"{path} holds a model that megalite cannot build: {problem}" for problem in problems])
     return flags
 
 
-def _model_flags(args: Mapping[str, Any], legacy: bool) -> dict[str, Any]:
+def _nearest_supported(args: Args) -> Args:
+    """Replace each choice of the model that megalite lacks by the nearest that it has."""
+    nearest = dict(args)
+    for name, value in _unsupported_choices(ModelConfig, args):
+        if name == "position_embedding_type":
+            nearest[name] = "rope" if value in ("yarn", "mrope", "rotary") else "none"
+        elif name == "moe_router_score_function":
+            nearest[name] = "sigmoid"  # like Megatron's other scores, it is normalised over the chosen experts
+        elif name == _BALANCING:
+            losses = zip(_as_list(nearest[name]), _as_list(nearest.get("moe_aux_loss_coeff") or 0.0), strict=False)
+            kept = {loss: coefficient for loss, coefficient in losses if loss != value} or {"none": 0.0}
+            nearest[name] = list(kept)
+            nearest["moe_aux_loss_coeff"] = list(kept.values())
+            if value == "sinkhorn":  # outside training, and above top-1, this is exactly what it computes
+                nearest["moe_router_pre_softmax"] = True
+        else:
+            nearest[name] = None  # megalite's default
+    return nearest
+
+
+def _model_flags(args: Args, legacy: bool) -> dict[str, Any]:
+    """Return the flags of the model that Megatron stores in another form than it takes them."""
     flags: dict[str, Any] = {}
     if args.get("window_size") is not None:
         flags["window_size"] = ",".join(map(str, args["window_size"]))
@@ -107,34 +135,27 @@ def _model_flags(args: Mapping[str, Any], legacy: bool) -> dict[str, Any]:
         flags["num_query_groups"] = 1
     if "position_embedding_type" not in args and not args.get("add_position_embedding", True):
         flags["position_embedding_type"] = "none"
+    fused = args.get("bias_gelu_fusion") and not (legacy and args.get("onnx_safe"))  # the core model ignores onnx_safe
+    flags["no_bias_gelu_fusion"] = not (fused or _tanh_gelu_argument(args, legacy))
 
-    fused = args.get("bias_gelu_fusion") and not (legacy and args.get("onnx_safe"))  # the core model ignores that
-    flags["no_bias_gelu_fusion"] = not (fused or asks_for_tanh_gelu(args, legacy=legacy))
+    if args.get("num_experts"):
+        flags["moe_layer_freq"] = str(args.get("moe_layer_freq") or 1)
+        for name in (_BALANCING, "moe_aux_loss_coeff"):
+            if args.get(name) is not None:
+                flags[name] = _as_list(args[name])
+    else:
+        flags["num_experts"] = None
     return flags
 
 
-def _expert_flags(args: Mapping[str, Any]) -> dict[str, Any]:
-    if not args.get("num_experts"):
-        return {"num_experts": None}
-    flags: dict[str, Any] = {"moe_layer_freq": str(args.get("moe_layer_freq") or 1)}
-    for name in ("moe_router_load_balancing_type", "moe_aux_loss_coeff"):
-        if args.get(name) is not None:
-            flags[name] = as_list(args[name])
-    return flags
-
-
-def as_list(value: Any) -> list[Any]:
-    """Megatron stores a list of one value as that value."""
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _run_flags(args: Mapping[str, Any]) -> dict[str, Any]:
-    """Megatron fills in some arguments as it starts, and ignores others."""
+def _run_flags(args: Args) -> dict[str, Any]:
+    """Return the flags of the run that Megatron fills in as it starts, or ignores."""
     flags: dict[str, Any] = {name: args[name] for name in ("data_parallel_size", "dataloader_type") if args.get(name)}
     flags["finetune"] = bool(args.get("finetune"))
-    flags["legacy_tokenizer"] = bool(args.get("legacy_tokenizer")) or not releases.since_0_15(args)
-    ramps = "step_batch_size_schedule" not in args  # its successor, from 0.18
-    flags["rampup_batch_size"] = [int(word) for word in args.get("rampup_batch_size") or () if ramps]
+    flags["legacy_tokenizer"] = bool(args.get("legacy_tokenizer")) or not _since_0_15(args)
+    flags["rampup_batch_size"] = []
+    if "step_batch_size_schedule" not in args:  # 0.18 added that flag, and ignores the ramp
+        flags["rampup_batch_size"] = [int(word) for word in args.get("rampup_batch_size") or ()]
     if args.get("train_samples"):
         flags["train_iters"] = None
     if args.get("split") == "969, 30, 1":
@@ -143,15 +164,184 @@ def _run_flags(args: Mapping[str, Any]) -> dict[str, Any]:
         flags["start_weight_decay"] = flags["end_weight_decay"] = None
     if not args.get("use_megatron_fsdp"):
         flags["data_parallel_sharding_strategy"] = None
-    if isinstance(backend := args.get("attention_backend"), Placeholder) and backend.arguments:
+    backend = args.get("attention_backend")
+    if isinstance(backend, Placeholder) and backend.arguments:  # an enum
         flags["attention_backend"] = _ATTENTION_BACKENDS.get(backend.arguments[-1], backend.arguments[-1])
     if args.get("tokenizer_type") == "NullTokenizer" and args.get("null_tokenizer_eod_id") is None:
-        # 0.18 added the flag, and moved the default from one past --vocab-size ids to the last of them.
-        flags["null_tokenizer_eod_id"] = args["vocab_size"] - ("null_tokenizer_eod_id" in args)
+        since_0_18 = "null_tokenizer_eod_id" in args  # it added the flag, and moved the default
+        flags["null_tokenizer_eod_id"] = args["vocab_size"] - 1 if since_0_18 else args["vocab_size"]
     return flags
 
 
-def _is_plain(value: Any) -> bool:
+def _tanh_gelu_argument(args: Args, legacy: bool) -> str | None:
+    """Return the argument, other than the bias-GELU fusion, that made GELU the tanh approximation."""
+    if args.get("swiglu") or args.get("squared_relu"):
+        return None
+    if legacy:  # the core model ignores --openai-gelu
+        names = ["openai_gelu"]
+    elif _since_0_19(args) and args.get("transformer_impl") != "local" and not args.get("num_experts"):
+        names = ["use_te_activation_func", "use_transformer_engine_op_fuser"]
+    else:
+        names = ["use_te_activation_func"]
+    return next((name for name in names if args.get(name)), None)
+
+
+def _since_0_15(args: Args) -> bool:
+    """A checkpoint names no release, so its arguments must tell. 0.15 brought the present tokenizers."""
+    return any(name in args for name in ("legacy_tokenizer", "tokenizer_metadata", "metadata_path"))
+
+
+def _since_0_19(args: Args) -> bool:
+    """0.19 brought another builder of the GPT, which passes on more of the arguments."""
+    return "dataloader_inter_document_masking" in args
+
+
+# The arguments that megalite does not implement. The table of Megatron-only flags says how much each matters.
+
+
+class ArgsReview(NamedTuple):
+    unsupported: list[str]  # "--flag value": these change what the weights compute
+    warnings: list[str]
+
+
+def review_args(args: Args, *, legacy: bool) -> ArgsReview:
+    unsupported = []
+    training_only = []
+    for phrase, verdict in _refused_flags(args):
+        if verdict == "refuse":
+            unsupported.append(str(phrase))
+        else:
+            training_only.append(str(phrase))
+    for section in (ModelConfig, OptimizerConfig, ScheduleConfig):
+        for name, value in _unsupported_choices(section, args):
+            if section is ModelConfig and (name, value) != (_BALANCING, "global_aux_loss"):
+                unsupported.append(f"{flag_name(name)} {value}")
+            else:
+                training_only.append(f"{flag_name(name)} {value}")
+    tanh_gelu = _tanh_gelu_argument(args, legacy)
+    if tanh_gelu and not args.get("add_bias_linear", True):
+        unsupported.append(f"{flag_name(tanh_gelu)} beside --disable-bias-linear")
+
+    warnings = []
+    if training_only:
+        warnings.append(
+            f"the checkpoint was trained with {', '.join(training_only)}, which megalite does not have; "
+            "its weights load, and any further training goes without"
+        )
+    unknown = _unknown_args(args)
+    if unknown:
+        warnings.append(
+            "the checkpoint has arguments of a fork or a newer Megatron, which megalite ignores even if they change "
+            f"the model: {some_of(unknown, 12)}"
+        )
+    warnings.extend(_warn_of_ignored_args(args, legacy))
+    return ArgsReview(unsupported, warnings)
+
+
+def _refused_flags(args: Args) -> Iterator[tuple[Phrase, str]]:
+    """Yield each flag that megalite's command line would refuse, with the table's verdict: "refuse" or "warn"."""
+    for name, value in args.items():
+        flag = _megatron_only_flags().get(name)
+        if flag not in table().rows or name in table().stored_harmless or not _has_effect(name, args):
+            continue
+        row, group = table().rows[flag]
+        if group.instead is None or group.stored == "ignore" or row in group.options:
+            continue
+        phrase = _as_phrase(flag, value)
+        if value and not row.passes(phrase):
+            yield phrase, group.stored
+
+
+def _unsupported_choices(section: type, args: Args) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the value wherever megalite has the flag, but not the stored choice."""
+    for field in dataclasses.fields(section):
+        choices = field.metadata["choices"]
+        if choices and args.get(field.name) is not None and _has_effect(field.name, args):
+            values = map(as_flag_value, _as_list(args[field.name]))
+            yield from ((field.name, value) for value in values if value not in choices)
+
+
+def _has_effect(name: str, args: Args) -> bool:
+    """Return False where other arguments switch this one off, or fill it in."""
+    if name.startswith("moe_"):
+        return bool(args.get("num_experts"))
+    if name == "fim_rate":  # Megatron's default is 0.5. BigCode's fork has no --fim-data, and goes by the rate
+        return bool(args.get("fim_data", True))
+    if name == "tokenizer_special_tokens":
+        return args[name] != args.get("tiktoken_special_tokens")
+    return True
+
+
+def _unknown_args(args: Args) -> list[str]:
+    """Return "name=value" for each argument that no release of Megatron-LM has, with those that are on first."""
+    known = {*_RENAMED.values(), *_INVERTED.values(), *_megatron_only_flags(), *table().stored_harmless}
+    for field in FLAG_FIELDS:
+        known.update([field.name, field.name.removeprefix("no_")], map(_arg_name, field.metadata["aliases"]))
+    unknown = [name for name, value in args.items() if name not in known and value is not None]
+    unknown.sort(key=lambda name: not args[name])
+    return [f"{name}={_shorten(args[name])}" for name in unknown]
+
+
+def _warn_of_ignored_args(args: Args, legacy: bool) -> Iterator[str]:
+    """Yield warnings of the arguments that Megatron stored, but never passed to its model."""
+    if legacy:
+        ignored = [flag_name(name) for name, used in _LEGACY_MODEL.items() if args.get(name, used) != used]
+        if ignored:
+            yield f"Megatron's legacy model ignored the checkpoint's {', '.join(ignored)}, and so does megalite"
+    elif args.get("position_embedding_type") == "rope":
+        # A script other than pretrain_gpt.py may have passed these on, so the stored values stand.
+        factor = args.get("rope_scaling_factor", 8)
+        if args.get("use_rope_scaling") and factor != 8:
+            yield (
+                f"the checkpoint's --rope-scaling-factor is {factor}, which Megatron's pretrain_gpt.py ignores, "
+                "using 8; if that script trained it, give --rope-scaling-factor 8, "
+                "or make the factor 8 in an export's config.json"
+            )
+        interpolation = args.get("rotary_seq_len_interpolation_factor")
+        if interpolation not in (None, 1) and not _since_0_19(args):
+            yield (
+                f"the checkpoint's --rotary-seq-len-interpolation-factor is {interpolation}, which Megatron's "
+                "pretrain_gpt.py ignores before 0.19; if that script trained it, give the flag the value 1, "
+                "or make the factor 1 in an export's config.json"
+            )
+
+
+@functools.cache
+def _megatron_only_flags() -> dict[str, str]:
+    """Return the flag behind each stored name. For --no-x and --disable-x the name x is known too, and has no flag."""
+    flags = {_arg_name(flag): flag for flag in (*table().rows, *table().spellings)}
+    positive_names = [name.removeprefix("no_").removeprefix("disable_") for name in flags]
+    return dict.fromkeys(positive_names, "") | flags | table().stored_flags
+
+
+def as_flag_value(value: Any) -> Any:
+    """Return an unpickled value as a command line spells it. A placeholder gives the name of its class."""
+    if isinstance(value, Placeholder):
+        return type(value).__name__
+    if isinstance(value, type):  # a dtype is pickled by name, as a class is
+        return _DTYPE_NAMES.get(value.__name__, value.__name__)
+    return value
+
+
+def _as_phrase(flag: str, value: Any) -> Phrase:
+    words = () if value is True else tuple(map(_shorten, _as_list(value)))
+    return Phrase(flag, words, (flag, *words))
+
+
+def _arg_name(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
+def _shorten(value: Any) -> str:
+    return str(as_flag_value(value))[:40]
+
+
+def _as_list(value: Any) -> list[Any]:
+    """Megatron stores a list of one value as that value."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _is_json(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
+        return all(map(_is_json, value))
     return value is None or isinstance(value, int | float | str)

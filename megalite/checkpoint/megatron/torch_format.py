@@ -1,176 +1,227 @@
-"""The `torch` format: a file for each tensor, pipeline and expert rank. Each numbers its layers and experts from 0."""
+"""Megatron's `torch` format: a state dict for each TP, PP and EP rank. Each numbers its layers and experts from 0."""
 
 import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megalite.checkpoint.megatron import flat, names, remainders, review, saved
+from torch import Tensor
+
+from megalite.checkpoint.megatron import names, optimizer
 from megalite.checkpoint.megatron.args import stored_args
-from megalite.checkpoint.megatron.experts import Ranks
-from megalite.checkpoint.megatron.lazy import Lazy, deferred
-from megalite.checkpoint.megatron.parameters import Parameter, fused, single
-from megalite.checkpoint.megatron.plain import by_position
+from megalite.checkpoint.megatron.lazy import LazyTensor, Shape, lazy_load
+from megalite.checkpoint.megatron.names import GroupedMLPParam, Param, SavedModel
+from megalite.checkpoint.megatron.optimizer import MAIN_PARAM, Buffer, BufferLayout, States
+from megalite.core.sharding import Box
 from megalite.errors import UserError
 
-MODEL_FILE, OPTIMIZER_FILE = "model_optim_rng.pt", "distrib_optim.pt"
+_MODEL_FILE = "model_optim_rng.pt"
 
 
-class _Place(NamedTuple):
-    stage: int
-    tensor: int = 0
-    expert: int = 0
+class _Rank(NamedTuple):
+    pp: int
+    tp: int = 0
+    ep: int = 0
 
 
 class TorchFormat:
-    """Opening it reads the index of one file for each stage. The others are opened by the ranks that need them."""
+    """Opening it reads the index of one file for each PP rank. The others are opened by the ranks that need them."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._load = path, functools.cache(saved.load)
-        self._weights_of, self._optimizer_of = functools.cache(self._find_weights), functools.cache(self._decode)
-        self.common = self._load(min(path.glob("mp_rank_*/")) / MODEL_FILE)
-        self.args = args = stored_args(self.common, path)
-        review.check_readable(args, path)
-        self._ranks = Ranks(args)
-        self._stages = args.get("pipeline_model_parallel_size") or 1
+        self._path = path
+        self._load = functools.cache(lazy_load)
+        self._weights_of = functools.cache(self._split_weights)
+        self._states_of = functools.cache(self._unpack_optimizer)
+        self.common = self._load(min(path.glob("mp_rank_*/")) / _MODEL_FILE)
+        self.model = SavedModel(stored_args(self.common, path), path)
+        self._layer_offsets = self._find_layer_offsets()
 
-        self._first_layers, layers = {}, 0
-        models = [_chunks(self._file(_Place(stage))) for stage in range(self._stages)]
-        for chunk, stage in itertools.product(range(len(models[0])), range(self._stages)):
-            self._first_layers[stage, chunk] = layers
-            with review.blaming_arguments(args):
-                layers += len({names.layer_of(names.translate(key, path)) for key in models[stage][chunk]} - {None})
+        self._locations: dict[str, tuple[int, Shape]] = {}  # each name's PP rank, and the shape of its TP shards
+        for pp_rank in range(self.model.pp_size):
+            for name, shard in self._weights_of(_Rank(pp_rank)).items():
+                local_expert = names.expert_of(name)
+                if local_expert is not None:  # every EP rank holds one like it
+                    for ep_rank in range(self.model.ep_size):
+                        expert = self.model.local_experts(ep_rank)[local_expert]
+                        self._locations[names.with_expert(name, expert)] = (pp_rank, shard.shape)
+                elif not (name == names.OUTPUT_LAYER and self.model.tied):  # that is a copy of the embedding
+                    self._locations[name] = (pp_rank, shard.shape)
+        self.weights = {name: self._weight(name) for name in self._locations}
 
-        self._homes: dict[str, tuple[int, tuple[int, ...]]] = {}  # a name's stage, and the shape of its shards
-        for stage in range(self._stages):
-            for name, first in self._weights_of(_Place(stage)).items():
-                if (expert := names.expert_of(name)) is not None:  # the other expert ranks hold the like
-                    for owner in range(self._ranks.expert):
-                        self._homes[names.in_expert(name, self._ranks.experts_of(owner)[expert])] = stage, first.shape
-                elif name != names.HEAD or args.get("untie_embeddings_and_output_weights"):  # or else it is a copy
-                    self._homes[name] = stage, first.shape
-        self.weights = {name: self._join(name, lambda place, x: self._weights_of(place)[x]) for name in self._homes}
-
-    def optimizer_header(self) -> Any:
+    def optimizer_state_dict(self) -> Any:
         return self.common["optimizer"]
 
-    def optimizer_tensor(self, state: str, name: str) -> Lazy | None:
-        if state == flat.MASTER and not any(self.args.get(x) for x in ("fp16", "bf16", "use_distributed_optimizer")):
+    def optimizer_state(self, key: str, name: str) -> LazyTensor | None:
+        """Return None for a main param of the plain optimizer in fp32, which has none."""
+        has_main_params = any(self.model.args.get(arg) for arg in ("fp16", "bf16", "use_distributed_optimizer"))
+        if key == MAIN_PARAM and not has_main_params:
             return None
-        apart = self._ranks.owner(name) is not None
-        return self._join(name, lambda place, name: self._optimizer_of(place, apart)[name][state])
+        expert_parallel = self.model.ep_rank_of(name) is not None
+        return self._merge(name, lambda rank: self._states_of(rank, expert_parallel)[name][key])
 
-    def _join(self, name: str, find: Callable[[_Place, str], Lazy]) -> Lazy:
-        """A shard is in the file of the first rank that holds it. A stage counts its ranks by tensor rank first."""
-        (stage, shape), ranks = self._homes[name], self._ranks
-        first = (ranks.owner(name) or 0) * ranks.expert_tensor
-        holders = range(first, first + ranks.cutting(name))
-        places = [_Place(stage, rank % ranks.tensor, rank // ranks.expert_tensor % ranks.expert) for rank in holders]
-        return names.join_shards(name, [deferred(shape, functools.partial(find, place, name)) for place in places])
+    def _weight(self, name: str) -> LazyTensor:
+        return self._merge(name, lambda rank: self._weights_of(rank)[name])
 
-    def _file(self, place: _Place, name: str = MODEL_FILE) -> Any:
-        stage = f"_{place.stage:03d}" if self._stages > 1 else ""
-        expert = f"_{place.expert:03d}" if self._ranks.expert > 1 else ""
-        return self._load(self._path / f"mp_rank_{place.tensor:02d}{stage}{expert}" / name)
+    def _merge(self, name: str, shard_on: Callable[[_Rank], LazyTensor]) -> LazyTensor:
+        """Take each TP shard from the first rank that holds it. TP and ETP vary fastest among a stage's ranks."""
+        model = self.model
+        pp_rank, shape = self._locations[name]
+        ep_rank = model.ep_rank_of(name) or 0
 
-    def _stored(self, place: _Place) -> list[list[tuple[Parameter, Lazy]]]:
-        """Each chunk's tensors. A state dict keeps the registration order."""
-        content = self._file(place)
-        if content.get("iteration") != self.common.get("iteration"):
+        def find_shard(index: int) -> LazyTensor:
+            rank = ep_rank * model.etp_size + index
+            return shard_on(_Rank(pp_rank, rank % model.tp_size, rank // model.etp_size % model.ep_size))
+
+        return model.merge_tp_shards(name, shape, find_shard)
+
+    def _state_dict(self, rank: _Rank, file: str = _MODEL_FILE) -> Any:
+        folder = f"mp_rank_{rank.tp:02d}"
+        if self.model.pp_size > 1:
+            folder += f"_{rank.pp:03d}"
+        if self.model.ep_size > 1:
+            folder += f"_{rank.ep:03d}"
+        return self._load(self._path / folder / file)
+
+    def _find_layer_offsets(self) -> dict[tuple[int, int], int]:
+        """Return the first layer of each model chunk, by PP rank and virtual PP rank."""
+        stages = [_model_chunks(self._state_dict(_Rank(pp_rank))) for pp_rank in range(self.model.pp_size)]
+        offsets = {}
+        num_layers = 0
+        for vp_rank in range(len(stages[0])):
+            for pp_rank, chunks in enumerate(stages):
+                offsets[pp_rank, vp_rank] = num_layers
+                layers = {names.layer_of(self.model.name_of(key)) for key in chunks[vp_rank]}
+                num_layers += len(layers - {None})
+        return offsets
+
+    def _params(self, rank: _Rank) -> list[list[tuple[Param, LazyTensor]]]:
+        """Return the parameters and values of each model chunk. A state dict keeps the order of registration."""
+        state_dict = self._state_dict(rank)
+        if state_dict.get("iteration") != self.common.get("iteration"):
             raise UserError(f"{self._path} mixes the files of different iterations")
         return [
-            [(self._parameter(place, chunk, key, tensor), tensor) for key, tensor in tensors.items()]
-            for chunk, tensors in enumerate(_chunks(content))
+            [(self._param(rank, vp_rank, key, tensor), tensor) for key, tensor in chunk.items()]
+            for vp_rank, chunk in enumerate(_model_chunks(state_dict))
         ]
 
-    def _find_weights(self, place: _Place) -> dict[str, Lazy]:
-        stored = itertools.chain(*self._stored(place))
-        return {name: shard for parameter, tensor in stored for name, shard in parameter.split(tensor).items()}
-
-    def _parameter(self, place: _Place, chunk: int, key: str, tensor: Any) -> Parameter:
-        if not isinstance(tensor, Lazy):
+    def _param(self, rank: _Rank, vp_rank: int, key: str, tensor: Any) -> Param:
+        if not isinstance(tensor, LazyTensor):
             raise UserError(f"{self._path} holds {key} in a form that megalite cannot read, such as FP8")
-        name, gated = names.translate(key, self._path), bool(self.args.get("swiglu"))
-        if (layer := names.layer_of(name)) is not None:
-            name = names.in_layer(name, self._first_layers[place.stage, chunk] + layer)
+        model = self.model
+        name = model.name_of(key)
+        local_layer = names.layer_of(name)
+        if local_layer is not None:
+            name = names.with_layer(name, self._layer_offsets[rank.pp, vp_rank] + local_layer)
         if names.is_expert(name):
-            experts = self._ranks.experts_of(place.expert)
-            if (expert := names.expert_of(name)) is None:
-                return fused(name, tensor.shape, experts, gated)
-            name = names.in_expert(name, experts[expert])
-        if (version := self.common.get("checkpoint_version", 0)) < 2 and "linear_qkv" in name:
-            heads = self.args["num_attention_heads"] // self._ranks.tensor
-            return Parameter(name, tensor.shape, lambda stored: {name: _by_head(stored, heads, version)})
-        return single(name, tensor.shape, gated)
+            experts = model.local_experts(rank.ep)
+            local_expert = names.expert_of(name)
+            if local_expert is None:
+                return GroupedMLPParam(names.with_expert(name, experts[0]), tensor.shape, model.gated, experts)
+            name = names.with_expert(name, experts[local_expert])
+        version = self.common.get("checkpoint_version", 0)
+        if version < 2 and "linear_qkv" in name:
+            heads = model.args["num_attention_heads"] // model.tp_size
+            return _OldQKVParam(name, tensor.shape, model.gated, heads, version)
+        return Param(name, tensor.shape, model.gated)
 
-    def _decode(self, place: _Place, apart: bool) -> flat.Shards:
-        """What the dense weights' optimizers hold, or with `apart`, the experts' own, which is the last of a chain."""
+    def _split_weights(self, rank: _Rank) -> dict[str, LazyTensor]:
+        weights = {}
+        for param, tensor in itertools.chain(*self._params(rank)):
+            weights.update(param.split(tensor))
+        return weights
 
-        def belongs(name: str) -> bool:
-            return names.is_trained(name) and apart == (self._ranks.owner(name) is not None)
+    def _unpack_optimizer(self, rank: _Rank, expert_parallel: bool) -> dict[str, States]:
+        """Unpack a rank's dense optimizers or else that of its experts, which is the last in a ChainedOptimizer."""
+        model = self.model
 
-        distributed = self.args.get("use_distributed_optimizer")
-        content = self._file(place, OPTIMIZER_FILE) if distributed else self._file(place)["optimizer"]
-        chain = content if isinstance(content, list) else [content]
-        if self._ranks.expert > 1:
-            chain = chain[-1:] if apart else chain[:-1]
-        chunks = [[each for each, _ in chunk if belongs(each.name)] for chunk in self._stored(place)]
+        def is_member(name: str) -> bool:
+            return names.is_trained(name) and expert_parallel == (model.ep_rank_of(name) is not None)
+
+        distributed = model.args.get("use_distributed_optimizer")
+        stored = self._state_dict(rank, "distrib_optim.pt") if distributed else self._state_dict(rank)["optimizer"]
+        chain = stored if isinstance(stored, list) else [stored]
+        if model.ep_size > 1:
+            chain = chain[-1:] if expert_parallel else chain[:-1]
+        chunks = [[param for param, _ in chunk if is_member(param.name)] for chunk in self._params(rank)]
         if not distributed:
-            (optimizer,) = chain
-            return by_position(optimizer, list(itertools.chain(*chunks)), self.args)
-        buffers, chunks, weights = list(_buffers(chain)), list(filter(None, chunks)), self._weights_of(place)
+            (state_dict,) = chain
+            return optimizer.unpack_param_groups(state_dict, list(itertools.chain(*chunks)), model.args)
+
+        buffers = [buffer for state_dict in chain for buffer in _buffers(state_dict)]
+        chunks = [params for params in chunks if params]
         if len(buffers) != len(chunks):
             raise ValueError(f"it has {len(buffers)} flat buffers for {len(chunks)} chunks of the model")
-        shards: flat.Shards = {}
-        for buffer, chunk in zip(buffers, chunks, strict=True):
-            packings = list(self._packings(chunk, weights))
-            if remainders.in_buffer(buffer[0][flat.MASTER], self.args):
-                shards |= flat.decode_by_sizes(buffer, packings)
+        weights = self._weights_of(rank)
+        unpacked = {}
+        for buffer, params in zip(buffers, chunks, strict=True):
+            layouts = self._buffer_layouts(params, weights)
+            if optimizer.holds_remainders(buffer, model.args):
+                unpacked.update(optimizer.unpack_by_sizes(buffer, layouts))
             else:
-                shards |= flat.decode(buffer, weights, packings)
-        return shards
+                unpacked.update(optimizer.unpack_by_values(buffer, layouts, weights))
+        return unpacked
 
-    def _packings(self, order: list[Parameter], weights: Mapping[str, Lazy]) -> Iterator[flat.Packing]:
-        """Buckets' ends are not stored, and which chunks have buckets has changed, so the weights must tell."""
-        args = self.args
-        tied = self._stages > 1 and not args.get("untie_embeddings_and_output_weights")
-        alone = (names.WORDS, names.HEAD) if tied else ()
-        yield flat.Packing(order, alone=alone)
-        replicas = (args.get("data_parallel_size") or 1) * (args.get("context_parallel_size") or 1)
-        size = args.get("ddp_bucket_size") or max(40_000_000, 1_000_000 * replicas)
+    def _buffer_layouts(self, params: list[Param], weights: Mapping[str, LazyTensor]) -> list[BufferLayout]:
+        """The ends of buckets are not stored, and releases differ in which model chunks have several buckets."""
+        args = self.model.args
+        own_bucket = (names.WORD_EMBEDDINGS, names.OUTPUT_LAYER) if self.model.tied and self.model.pp_size > 1 else ()
         if args.get("ddp_num_buckets"):
-            size = sum(x.box.numel for name, x in weights.items() if names.is_trained(name)) // args["ddp_num_buckets"]
-        yield flat.Packing(order, bucket_size=size, alone=alone)
-        yield flat.Packing(order, alignment=1)  # older releases
+            numel = sum(weight.box.numel for name, weight in weights.items() if names.is_trained(name))
+            bucket_size = numel // args["ddp_num_buckets"]
+        else:
+            dp_cp_size = (args.get("data_parallel_size") or 1) * (args.get("context_parallel_size") or 1)
+            bucket_size = args.get("ddp_bucket_size") or max(40_000_000, 1_000_000 * dp_cp_size)
+        return [
+            BufferLayout(params, own_bucket=own_bucket),
+            BufferLayout(params, own_bucket=own_bucket, bucket_size=bucket_size),
+            BufferLayout(params, alignment=1),  # before 0.8
+        ]
 
 
-def _by_head(qkv: Lazy, heads: int, version: float) -> Lazy:
-    """Rows were (3, heads, channels) in version 0, and (heads, channels, 3) in version 1."""
-    rows, dims = ((3, heads, -1), (0, 1)) if version == 0 else ((heads, -1, 3), (1, 2))
-    return Lazy(
-        qkv.shape, lambda box: qkv.whole().unflatten(0, rows).transpose(*dims).flatten(0, 2)[box.within(qkv.box)]
-    )
+@dataclass(frozen=True)
+class _OldQKVParam(Param):
+    """Rows are (3, heads, channels) in checkpoint version 0, (heads, channels, 3) in 1, then (heads, 3, channels)."""
+
+    heads: int
+    version: float
+
+    def split(self, stored: LazyTensor) -> dict[str, LazyTensor]:
+        def read(box: Box) -> Tensor:
+            qkv = stored.read(stored.box)
+            if self.version == 0:
+                qkv = qkv.unflatten(0, (3, self.heads, -1)).transpose(0, 1)
+            else:
+                qkv = qkv.unflatten(0, (self.heads, -1, 3)).transpose(1, 2)
+            return qkv.flatten(0, 2)[box.within(stored.box)]
+
+        return {self.name: LazyTensor(stored.shape, read)}
 
 
-def _chunks(content: dict[str, Any]) -> list[dict[str, Any]]:
-    keys = sorted((key for key in content if re.fullmatch(r"model\d+", key)), key=lambda key: int(key[5:]))
-    return [dict(_leaves(content[key])) for key in keys or ["model"]]
+def _model_chunks(state_dict: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the weights of each model chunk. Interleaving stores them under model0, model1 and so on."""
+    keys = [key for key in state_dict if re.fullmatch(r"model\d+", key)]
+    keys.sort(key=lambda key: int(key.removeprefix("model")))
+    return [dict(_flatten_weights(state_dict[key])) for key in keys or ["model"]]
 
 
-def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if value is None or not names.is_weight(key) or (isinstance(value, Lazy) and not value.box.numel):
+def _flatten_weights(state_dict: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in state_dict.items():
+        is_empty = value is None or (isinstance(value, LazyTensor) and value.box.numel == 0)
+        if is_empty or not names.is_weight(key):
             continue
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+        if isinstance(value, dict):  # the legacy model nests its modules
+            yield from _flatten_weights(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
-def _buffers(chain: list[Any]) -> Iterator[flat.Buffer]:
-    for optimizer in chain:
-        for index in sorted(key for key in optimizer if isinstance(key, int)):
-            for states in optimizer[index].values():  # by dtype
-                states = {
-                    state: x if isinstance(x, list) else [x] for state, x in states.items() if "numel" not in state
-                }
-                yield [dict(zip(states, bucket, strict=True)) for bucket in zip(*states.values(), strict=True)]
+def _buffers(state_dict: dict[Any, Any]) -> Iterator[Buffer]:
+    """Yield the buffers in distrib_optim.pt. 0.4 to 0.6 store a list of buckets, and the others one flat tensor."""
+    for gbuf_idx in sorted(key for key in state_dict if isinstance(key, int)):
+        for stored in state_dict[gbuf_idx].values():  # by dtype
+            keys = [key for key in stored if "numel" not in key]
+            buckets = [stored[key] if isinstance(stored[key], list) else [stored[key]] for key in keys]
+            yield [dict(zip(keys, tensors, strict=True)) for tensors in zip(*buckets, strict=True)]

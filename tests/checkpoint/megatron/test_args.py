@@ -8,17 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from megalite.checkpoint.folder import find_checkpoint
 from megalite.checkpoint.load import open_checkpoint
-from megalite.checkpoint.megatron import review
+from megalite.checkpoint.megatron.args import review_args
 from megalite.config.flags import build
 from megalite.config.foreign import table
 from megalite.config.model import ModelConfig
 from megalite.errors import UserError
-from tests.checkpoint.test_megatron_runs import RUNS
 from tests.support.megatron_writer import Writer
 
-DEFAULTS = tomllib.loads(Path(__file__).with_name("megatron_defaults.toml").read_text())
+DEFAULTS = tomllib.loads(Path(__file__).with_name("defaults.toml").read_text())
 ROPE = {"position_embedding_type": "rope"}
 SINCE_0_19 = {"metadata_path": None, "dataloader_inter_document_masking": False}
 
@@ -27,26 +25,19 @@ def opened(folder, args, **options):
     return open_checkpoint(Writer(extra_args=args, **options).write(folder))
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_nothing_is_said_of_a_real_checkpoint(megatron_runs, name):
-    checkpoint = open_checkpoint(find_checkpoint(megatron_runs / name / "checkpoint"))
-    assert (checkpoint.unsupported, checkpoint.warnings) == ([], [])
-    assert checkpoint.run.flags["legacy_tokenizer"] is False
-
-
 def test_nothing_is_said_of_a_default_of_any_release():
     for default, names in DEFAULTS.items():
         args = {"num_experts": 4, "fim_data": False} | dict.fromkeys(names.split(), json.loads(default))
-        assert review.findings(args, legacy=False) == review.Findings([], []), default
+        assert review_args(args, legacy=False) == ([], []), default
 
 
 def test_every_argument_of_every_release_is_known():
     args = dict.fromkeys(" ".join(DEFAULTS.values()).split(), 7)
-    assert not [warning for warning in review.findings(args, legacy=False).warnings if "fork" in warning]
+    assert not [warning for warning in review_args(args, legacy=False).warnings if "fork" in warning]
 
 
 def test_every_refused_flag_of_the_model_is_found_under_its_stored_name():
-    found = review.findings(dict.fromkeys(" ".join(DEFAULTS.values()).split(), 7), legacy=False).unsupported
+    found = review_args(dict.fromkeys(" ".join(DEFAULTS.values()).split(), 7), legacy=False).unsupported
     groups = [group for group in table().groups if group.instead and group.stored == "refuse"]
     flags = {flag.name for group in groups if group.title != "ModelOpt" for flag in group.flags}
     assert flags - {words.split()[0] for words in found} == {"--rotary-scaling-factor"}  # idle without YaRN
@@ -76,7 +67,7 @@ def test_every_refused_flag_of_the_model_is_found_under_its_stored_name():
     ],
 )
 def test_another_model_is_named_and_the_nearest_is_offered(tmp_path, args, unsupported, nearest):
-    checkpoint = opened(tmp_path, args, experts="sequential")
+    checkpoint = opened(tmp_path, args, experts="SequentialMLP")
     assert (checkpoint.unsupported, checkpoint.warnings) == ([unsupported], [])
     assert checkpoint.run.flags.items() >= nearest.items()
     assert all(checkpoint.run.flags.get(name) is None for name in args.keys() - nearest.keys() - {"moe_router_topk"})
@@ -91,13 +82,28 @@ def test_quick_geglu_is_read_as_gated(tmp_path):
 @pytest.mark.parametrize("name", ["moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"])
 def test_interleaved_experts_cannot_be_opened(tmp_path, name):
     with pytest.raises(UserError, match=f"--{name.replace('_', '-')} 2, which megalite does not have"):
-        opened(tmp_path / "experts", {name: 2}, experts="sequential", gated=True)
+        opened(tmp_path / "experts", {name: 2}, experts="SequentialMLP", gated=True)
     assert opened(tmp_path / "dense", {name: 2}).unsupported == []
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"multi_latent_attention": True}, "--multi-latent-attention, which megalite does not have"),
+        ({"attention_output_gate": True}, "--attention-output-gate, which megalite does not have"),
+        ({"num_layers": 5}, "holds 4 layers"),
+        ({"pipeline_model_parallel_size": 2}, "mp_rank_00_000/model_optim_rng.pt is missing"),
+    ],
+)
+def test_what_cannot_be_continued_is_refused(tmp_path, args, message):
+    with pytest.raises(UserError, match=message):
+        opened(tmp_path, args)
 
 
 def test_an_unknown_tensor_is_blamed_on_its_flag(tmp_path):
     path = Writer(extra_args={"mtp_num_layers": 1}).write(tmp_path)
-    content = torch.load(file := path / "mp_rank_00" / "model_optim_rng.pt", weights_only=False)
+    file = path / "mp_rank_00" / "model_optim_rng.pt"
+    content = torch.load(file, weights_only=False)
     content["model"]["mtp.layers.0.enorm.weight"] = torch.ones(20)
     torch.save(content, file)
     with pytest.raises(UserError, match=r"holds mtp\.layers.*trained with --mtp-num-layers 1"):
@@ -122,7 +128,7 @@ def test_an_unknown_tensor_is_blamed_on_its_flag(tmp_path):
     ],
 )
 def test_what_may_leave_the_model_as_it_is_gets_a_warning(tmp_path, args, said):
-    checkpoint = opened(tmp_path, args, experts="sequential")
+    checkpoint = opened(tmp_path, args, experts="SequentialMLP")
     (warning,) = checkpoint.warnings
     assert said in warning
     assert checkpoint.unsupported == []

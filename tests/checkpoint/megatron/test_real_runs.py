@@ -1,6 +1,8 @@
 """Real runs of Megatron-LM, continued from their checkpoints."""
 
+import io
 import json
+import pickle
 import re
 import shlex
 import shutil
@@ -10,9 +12,12 @@ import torch
 
 from megalite.checkpoint.folder import TRACKER, find_checkpoint
 from megalite.checkpoint.load import open_checkpoint
+from megalite.checkpoint.megatron import dist_format
+from megalite.checkpoint.megatron.args import stored_args
 from megalite.core.sharding import Box
 from megalite.errors import UserError
 from tests.support.jobs import PP2, SHARDED, SP, TP2, Job, logged
+from tests.support.megatron_writer import WORD_EMBEDDINGS, split_main_param
 
 # The largest difference in loss.
 RUNS = {
@@ -43,9 +48,15 @@ def validation_losses(log):
 
 
 def assert_continues(log, run, first=5):
-    expected, tolerance = (run / "megatron.log").read_text(), RUNS[run.name]
-    bounds = {"consumed samples": (0, 0), "learning rate": (0, 1e-5), "lm loss": (tolerance, 0)}
-    for field, (absolute, relative) in (bounds | {"grad norm": (1.1e-3, 10 * tolerance)}).items():
+    expected = (run / "megatron.log").read_text()
+    tolerance = RUNS[run.name]
+    bounds = {
+        "consumed samples": (0, 0),
+        "learning rate": (0, 1e-5),
+        "lm loss": (tolerance, 0),
+        "grad norm": (1.1e-3, 10 * tolerance),
+    }
+    for field, (absolute, relative) in bounds.items():
         wanted = {iteration: value for iteration, value in logged(expected, field).items() if iteration >= first}
         assert len(wanted) > 10
         assert logged(log, field) == pytest.approx(wanted, abs=absolute, rel=relative), field
@@ -77,10 +88,11 @@ def test_a_run_continues_as_megatron_did(megatron_runs, name, flags, dp):
     assert {path: path.stat().st_mtime_ns for path in run.rglob("*")} == before  # root may write to read-only folders
 
 
-def test_the_expert_run_continues_with_its_experts_shared_out(megatron_runs):
+def test_the_expert_run_continues_under_expert_parallelism(megatron_runs):
     run = megatron_runs / "experts"
-    log, field = job_of(run).plus("--expert-model-parallel-size 2", dp=2).train(), "seq_load_balancing_loss"
+    log = job_of(run).plus("--expert-model-parallel-size 2", dp=2).train()
     assert_continues(log, run)
+    field = "seq_load_balancing_loss"
     expected = {step: loss for step, loss in logged((run / "megatron.log").read_text(), field).items() if step > 4}
     assert logged(log, field) == pytest.approx(expected, abs=3e-5)
 
@@ -100,9 +112,17 @@ def test_saving_beside_megatrons_files_changes_none_of_them(megatron_runs, tmp_p
     assert {path: path.read_bytes() for path in root.glob("iter_000000[46]/*")} == theirs
 
 
+@pytest.mark.parametrize("name", RUNS)
+def test_nothing_is_said_of_a_real_checkpoints_arguments(megatron_runs, name):
+    checkpoint = open_checkpoint(find_checkpoint(megatron_runs / name / "checkpoint"))
+    assert (checkpoint.unsupported, checkpoint.warnings) == ([], [])
+    assert checkpoint.run.flags["legacy_tokenizer"] is False
+
+
 def test_the_experts_run_is_read(megatron_runs):
     folder = megatron_runs / "experts" / "checkpoint"
-    tensors, run = read_all(folder), open_checkpoint(find_checkpoint(folder)).run
+    tensors = read_all(folder)
+    run = open_checkpoint(find_checkpoint(folder)).run
     shapes = {"router.weight": (4, 32), "experts.up.weight": (4, 2, 24, 32), "experts.down.weight": (4, 32, 24)}
     for state in ("weight", "exp_avg", "exp_avg_sq"):
         mlp = {name: x for (kind, name), x in tensors.items() if kind == state and ".1.mlp." in name}
@@ -114,6 +134,38 @@ def test_the_experts_run_is_read(megatron_runs):
     wanted = {"num_experts": 4, "moe_router_topk": 2, "moe_layer_freq": "1", "moe_aux_loss_coeff": [0.01]}
     assert run.flags.items() >= (wanted | {"moe_router_load_balancing_type": ["seq_aux_loss"]}).items()
     assert run.progress.updates == 4
+
+
+def store_remainders(folder):
+    """Turn the main params of a real checkpoint into remainders, chunk by chunk."""
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    with (folder / "remainders.distcp").open("wb") as file:
+        for index, info in metadata.storage_data.items():
+            if index.fqn.endswith(".param"):
+                stored = (folder / info.relative_path).read_bytes()[info.offset : info.offset + info.length]
+                chunk = io.BytesIO()
+                _, remainders = split_main_param(torch.load(io.BytesIO(stored)))
+                torch.save(remainders, chunk)
+                info.relative_path = "remainders.distcp"
+                info.offset = file.tell()
+                info.length = file.write(chunk.getvalue())
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+
+
+def test_a_real_checkpoint_gives_the_same_state_from_remainders(megatron_runs, tmp_path, monkeypatch):
+    changed = {"use_precision_aware_optimizer": True}
+    monkeypatch.setattr(dist_format, "stored_args", lambda *found: stored_args(*found) | changed)
+    run = megatron_runs / "llama-bf16"
+    root = writable_copy(run, tmp_path / "run")
+    store_remainders(root / "iter_0000004")
+    tensors = read_all(root)
+    expected = read_all(run / "checkpoint")
+    assert [key for key in expected if not torch.equal(tensors[key], expected[key])] == []
+
+    # Transformer Engine's order fills the buffer too, but its parameters do not begin where the chunks do.
+    changed["transformer_impl"] = "transformer_engine"
+    with pytest.raises(UserError, match=r"--use-precision-aware-optimizer.*fit 0 known orders.*--no-load-optim"):
+        read_all(root)
 
 
 def halve(path):
@@ -143,7 +195,7 @@ def test_a_damaged_file_is_named(megatron_runs, tmp_path, name, file, damage):
 @pytest.mark.parametrize("name", ["gpt2-blend", "llama-rampup"])
 def test_one_changed_bit_of_a_weight_is_noticed(megatron_runs, tmp_path, name):
     root = writable_copy(megatron_runs / name, tmp_path / "run")
-    row = read_all(root, ["weight"])["weight", "embedding.word_embeddings.weight"][5].numpy().tobytes()
+    row = read_all(root, ["weight"])["weight", WORD_EMBEDDINGS][5].numpy().tobytes()
     (path,) = (path for path in root.rglob("*") if path.is_file() and row in path.read_bytes())
     path.write_bytes(path.read_bytes().replace(row, bytes([row[0] ^ 1]) + row[1:]))
     with pytest.raises(UserError, match=f"{path.name} is damaged.*checksum"):
