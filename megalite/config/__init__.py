@@ -1,1 +1,1 @@
-"""Flags, as frozen dataclasses by topic, and the rules between them. Nothing here imports torch."""
+"""Command-line flags as frozen dataclasses, one for each section, and their rules. Nothing here imports torch."""

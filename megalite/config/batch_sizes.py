@@ -1,8 +1,7 @@
-"""The global batch size, as a function of the samples consumed."""
+"""Batch-size ramp-up: the global batch size as a function of the samples consumed, as Megatron computes it."""
 
 import bisect
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -22,7 +21,7 @@ class BatchSizes:
 
     @classmethod
     def ramp(cls, words: tuple[int, ...], final: int) -> "BatchSizes":
-        """From --rampup-batch-size. A mistake raises `ValueError`."""
+        """Parse --rampup-batch-size. A mistake raises `ValueError`."""
         if len(words) != 3 or min(words[:2]) < 1 or words[2] < 0:
             raise ValueError("expected START INCREMENT SAMPLES, of which the first two are above 0")
         first, increment, samples = words
@@ -32,52 +31,55 @@ class BatchSizes:
         if not count or not samples:
             return cls.constant(final)
 
-        def increments(consumed: int) -> int:  # Megatron divides in floating point, which decides the borders
+        def increments(consumed: int) -> int:  # Megatron divides in floating point, which decides the boundaries
             return count if consumed > samples else int(consumed / (samples / count))
 
         starts = (bisect.bisect_left(range(samples + 2), number, key=increments) for number in range(count + 1))
-        phases = dict(zip(starts, range(first, final + 1, increment), strict=True))
+        phases = dict(zip(starts, range(first, final + 1, increment), strict=True))  # of equal starts, the last stays
         return cls(tuple(phases), tuple(phases.values()))
 
     @classmethod
     def steps(cls, text: str, seq_length: int) -> "BatchSizes":
-        """From --step-batch-size-schedule. A mistake raises `ValueError`."""
+        """Parse --step-batch-size-schedule. A mistake raises `ValueError`."""
         phases = {}
         for word in text.upper().replace(",", " ").split():
-            if not (match := re.fullmatch(r"(\d+\.?\d*)([KMBT]?):([1-9]\d*)", word)):
+            match = re.fullmatch(r"(\d+\.?\d*)([KMBT]?):([1-9]\d*)", word)
+            if not match:
                 raise ValueError(f"expected TOKENS:BATCH, as in 2.4B:320, not {word}")
-            if (start := int(Decimal(match[1]) * _UNITS[match[2]]) // seq_length) in phases:
+            number, unit, size = match.groups()
+            start = int(Decimal(number) * _UNITS[unit]) // seq_length
+            if start in phases:
                 raise ValueError(f"two sizes start at sample {start}")
-            phases[start] = int(match[3])
+            phases[start] = int(size)
         if 0 not in phases:
             raise ValueError("the first size must start at 0")
-        return cls(*zip(*sorted(phases.items()), strict=True))
+        starts = tuple(sorted(phases))
+        return cls(starts, tuple(phases[start] for start in starts))
 
     def at(self, consumed: int) -> int:
         return self.sizes[bisect.bisect_right(self.starts, consumed) - 1]
 
     def samples_after(self, steps: int, consumed: int = 0) -> int:
-        """The samples consumed when that many more steps are done."""
-        for size, length in self._runs(consumed):
-            taken = steps if length is None else min(steps, length)
-            consumed, steps = consumed + taken * size, steps - taken
-        return consumed
+        """Return the samples consumed after `steps` more steps."""
+        for size, end in zip(self.sizes, self.starts[1:], strict=False):
+            taken = min(steps, _steps_to_reach(end, consumed, size))
+            consumed += taken * size
+            steps -= taken
+        return consumed + steps * self.sizes[-1]
 
     def steps_within(self, samples: int, consumed: int = 0) -> int:
-        """How many more whole steps end at or before `samples`."""
+        """Return how many more steps end at or before `samples`."""
         steps = 0
-        for size, length in self._runs(consumed):
-            fitting = max(samples - consumed, 0) // size
-            if length is None or fitting < length:
-                return steps + fitting
-            consumed, steps = consumed + length * size, steps + length
-        raise AssertionError("the last phase has no end")
-
-    def _runs(self, consumed: int) -> Iterator[tuple[int, int | None]]:
-        """Each size from here on, with the number of steps that have it."""
         for size, end in zip(self.sizes, self.starts[1:], strict=False):
-            if consumed < end:
-                length = -((consumed - end) // size)
-                yield size, length
-                consumed += length * size
-        yield self.sizes[-1], None
+            phase_steps = _steps_to_reach(end, consumed, size)
+            if consumed + phase_steps * size > samples:  # the run ends in this phase
+                break
+            consumed += phase_steps * size
+            steps += phase_steps
+        else:
+            size = self.sizes[-1]
+        return steps + max(samples - consumed, 0) // size
+
+
+def _steps_to_reach(target: int, consumed: int, size: int) -> int:
+    return max(target - consumed + size - 1, 0) // size

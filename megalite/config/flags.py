@@ -1,23 +1,57 @@
-"""Command-line flags declared as dataclass fields: the field `foo_bar` is the flag `--foo-bar`."""
+"""How a flag is declared and parsed. The dataclass field `foo_bar` is the flag `--foo-bar`.
+
+argparse stops at the first mistake, and a queued job should fail once with all of them. So our flags are parsed here,
+one at a time. argparse only writes --help and parses the flags that a user's script adds.
+"""
 
 import argparse
 import dataclasses
+import difflib
 import math
+import os
+import re
 import types
 import typing
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal, NoReturn, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import Field, dataclass
+from importlib import resources
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, TypeVar
 
-from megalite.config.command_line import Syntax, describe_bad_choice, describe_unknown, split_phrases
 from megalite.errors import UserError
 
-Topic = TypeVar("Topic")
+if TYPE_CHECKING:
+    from megalite.config.job import Config
+
+T = TypeVar("T")
+ExtraFlags = Callable[[argparse.ArgumentParser], object]
+
+# What a resume does with a value that differs from the checkpoint's. "listed" warns that the mathematics change, "free"
+# accepts it, and "checked" leaves it to code that knows more (data files, for example, are compared by content).
+OnResume = Literal["listed", "checked", "free"]
 
 REQUIRED: Any = dataclasses.MISSING
+METAVARS: dict[type, str] = {int: "N", float: "X", str: "TEXT"}
 
-# What becomes of a value that differs from the checkpoint's on resume. It is "listed" as changing the mathematics,
-# unless it is "free" to change or is "checked" by code that knows more, as the data's files are by their content.
-OnResume = Literal["listed", "checked", "free"]
+# The fields of release 0.1, whose scripts and checkpoints kept a script's flags and ours in one namespace. Never edit.
+RELEASE_0_1_FIELDS = frozenset(resources.files(__package__).joinpath("release_0_1_fields.txt").read_text().split())
+
+
+class Section:
+    """A dataclass of related flags. Its docstring is their heading in --help."""
+
+    RESUME: ClassVar[OnResume] = "listed"  # for the flags that do not pass `resume`
+
+    def problems(self) -> Iterator[str]:
+        """Yield a message for each broken rule. Rules that span sections are in rules.py."""
+        yield from ()
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A condition without which a flag has no effect. Start-up then reports "--flag (needs DESCRIPTION)"."""
+
+    description: str
+    is_met: Callable[["Config"], object]
 
 
 def flag(
@@ -30,30 +64,54 @@ def flag(
     at_most: float | None = None,
     below: float | None = None,
     aliases: Sequence[str] = (),
-    replaceable: bool = False,
+    needs: Requirement | Sequence[Requirement] = (),
     resume: OnResume | None = None,
+    replaceable: bool = False,  # SHIM
 ) -> Any:
-    """Declare a field. Its annotation gives the arity: `bool` is a switch, a tuple takes several values.
-
-    A script's own flag of the same name replaces one that is `replaceable`. Every training flag that release 0.1 lacked
-    must be, or it would break such a script.
-
-    `resume` is by default the `RESUME` of the field's class, or else "listed".
-    """
-    bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-    metadata = {"help": help, "choices": choices, "aliases": aliases, "bounds": bounds, "replaceable": replaceable}
-    return dataclasses.field(default=default, metadata=metadata | {"resume": resume})
-
-
-def on_resume(topic: type, field: dataclasses.Field) -> OnResume:
-    return field.metadata["resume"] or getattr(topic, "RESUME", "listed")
+    """Declare a flag. The field's annotation gives its arity: `bool` is a switch, and a tuple takes several values."""
+    if isinstance(needs, Requirement):
+        needs = [needs]
+    metadata: dict[str, Any] = {"help": help, "choices": choices, "aliases": aliases, "needs": needs, "resume": resume}
+    bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
+    metadata |= {"replaceable": replaceable}  # SHIM
+    return dataclasses.field(default=default, metadata=metadata | bounds)
 
 
 def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
 
 
+def option_strings(field: Field) -> list[str]:
+    return [flag_name(field.name), *field.metadata["aliases"]]
+
+
+def on_resume(section: type, field: Field) -> OnResume:
+    return field.metadata["resume"] or getattr(section, "RESUME", "listed")
+
+
+def section_title(section: type) -> str:
+    return (section.__doc__ or "").splitlines()[0].rstrip(".")
+
+
+def format_default(field: Field) -> str:
+    """Return the default as --help shows it, or "" if there is none to show."""
+    if field.default is REQUIRED or field.default is False or field.default in (None, ()):
+        return ""
+    return " ".join(map(str, field.default)) if isinstance(field.default, tuple) else str(field.default)
+
+
+def build(section: type[T], values: Mapping[str, Any]) -> T:
+    """Make a section from those of `values` that it has fields for."""
+    names = {field.name for field in dataclasses.fields(section)}  # type: ignore[arg-type]
+    return section(**{name: freeze(value) for name, value in values.items() if name in names})
+
+
+def freeze(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
 def listed(problems: Sequence[str]) -> str:
+    """Join problems into one message."""
     return problems[0] if len(problems) == 1 else "\n  - ".join([f"{len(problems)} problems:", *problems])
 
 
@@ -63,157 +121,248 @@ def refuse(problems: Sequence[str]) -> None:
         raise UserError(listed(problems))
 
 
-@dataclasses.dataclass
-class Reading:
-    """What a command line says, by field name, and what is wrong with it."""
+@dataclass(frozen=True)
+class Argument:
+    """One flag of a command line, with the words up to the next. Words before the first flag have the name ""."""
+
+    name: str
+    values: tuple[str, ...]
+    words: tuple[str, ...]  # as written: ("--lr=0.1",) or ("--lr", "0.1")
+
+    def __str__(self) -> str:
+        return " ".join([self.name, *self.values])
+
+
+def split_arguments(argv: Sequence[str]) -> list[Argument]:
+    argv = [_strip_carriage_returns(word) for word in argv]
+    starts = [index for index, word in enumerate(argv) if re.match(r"--?[A-Za-z][^\s=]*(=|$)", word)]
+    ends = [*starts, len(argv)]
+    leading = tuple(argv[: ends[0]])
+    arguments = [Argument("", leading, leading)] if leading else []
+    for start, end in zip(starts, ends[1:], strict=True):
+        name, *attached = argv[start].split("=", 1)
+        arguments.append(Argument(name, (*attached, *argv[start + 1 : end]), tuple(argv[start:end])))
+    return arguments
+
+
+def _strip_carriage_returns(word: str) -> str:
+    """A script with CRLF line ends leaves one on each line's last word, and in each variable that it sets."""
+    if word == "\r":  # a backslash before it does not continue the line, so the flags that follow never arrive
+        raise UserError("the command line has a carriage return for a word; save the script with LF line ends")
+    if "\r" in word and os.path.exists(word):  # an earlier run of that script may have saved there
+        return word
+    return re.sub(r"\r(?!\n)", "", word)
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """The values that follow a flag. `count` and `kind` are argparse's `nargs` and `type`."""
+
+    count: Literal[0, 1, "+", "*"] = 0
+    kind: type = str
+    choices: Sequence[str] | None = None
+
+    @property
+    def metavar(self) -> str:
+        return "{" + ",".join(self.choices) + "}" if self.choices else METAVARS[self.kind]
+
+    def parse(self, argument: Argument) -> Any:
+        """Return the flag's value. A mistake raises `ValueError`, with a message for the user."""
+        name = argument.name
+        if isinstance(self.count, int) and len(argument.values) > self.count:
+            takes = "one value" if self.count else "no value"
+            raise ValueError(f"{argument.values[self.count]!r} belongs to no flag: {name} takes {takes}")
+        if self.count == 0:
+            return True
+        if not argument.values and self.count != "*":
+            raise ValueError(f"{name} needs a value")
+        values = []
+        for word in argument.values:
+            _check_choice(name, word, self.choices)
+            try:
+                values.append(self.kind(word))
+            except ValueError:
+                raise ValueError(f"{name}: invalid {self.kind.__name__} value {word!r}") from None
+        return values[0] if self.count == 1 else values
+
+
+def syntax_of(field: Field) -> Syntax:
+    kind: Any = field.type
+    if isinstance(kind, types.UnionType):  # X | None
+        kind = typing.get_args(kind)[0]
+    if typing.get_origin(kind) is tuple:
+        kind = typing.get_args(kind)[0]
+        may_be_empty = kind is str and field.default == ()
+        return Syntax("*" if may_be_empty else "+", kind, field.metadata["choices"])
+    return Syntax() if kind is bool else Syntax(1, kind, field.metadata["choices"])
+
+
+def check_value(field: Field, value: Any) -> None:
+    """Raise `ValueError` if the value is outside the field's choices or bounds."""
+    name = flag_name(field.name)
+    limits = field.metadata
+    if isinstance(value, list | tuple):
+        for element in value:
+            check_value(field, element)
+    elif isinstance(value, str):
+        _check_choice(name, value, limits["choices"])
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}")
+    elif isinstance(value, int | float):
+        if limits["at_least"] is not None and value < limits["at_least"]:
+            raise ValueError(f"{name} must be at least {limits['at_least']}, not {value}")
+        if limits["above"] is not None and value <= limits["above"]:
+            raise ValueError(f"{name} must be above {limits['above']}, not {value}")
+        if limits["at_most"] is not None and value > limits["at_most"]:
+            raise ValueError(f"{name} must be at most {limits['at_most']}, not {value}")
+        if limits["below"] is not None and value >= limits["below"]:
+            raise ValueError(f"{name} must be below {limits['below']}, not {value}")
+
+
+@dataclass
+class ParsedFlags:
+    """All that could be parsed of a command line, and what is wrong with the rest. Keys are field names."""
 
     given: dict[str, Any] = dataclasses.field(default_factory=dict)
-    scripts_own: dict[str, Any] = dataclasses.field(default_factory=dict)  # under the name of a replaceable field
-    unusable: dict[str, str] = dataclasses.field(default_factory=dict)  # what is wrong with the field's value
-    problems: list[str] = dataclasses.field(default_factory=list)  # of words that are no field's
+    unusable: dict[str, str] = dataclasses.field(default_factory=dict)  # what is wrong with each bad value
+    problems: list[str] = dataclasses.field(default_factory=list)  # unknown flags, stray words and the like
+    script_values: dict[str, Any] = dataclasses.field(default_factory=dict)  # of a script's own flags, by dest
 
 
 class FlagParser(argparse.ArgumentParser):
-    """Parses the flags of some dataclasses. Prefixes are not expanded, and mistakes raise `UserError`.
+    """Parses the flags of some sections, and those that `extra_flags` adds. Mistakes raise `UserError`.
 
-    argparse writes the help, and reads only the arguments that `add_arguments` adds.
+    A script's flag overrides ours of the same name or dest, so that a new flag of ours never breaks a script.
     """
 
     def __init__(
-        self,
-        prog: str,
-        description: str,
-        topics: Sequence[type],
-        add_arguments: Callable[[argparse.ArgumentParser], object] | None = None,
+        self, prog: str, description: str, sections: Sequence[type], extra_flags: ExtraFlags | None = None
     ) -> None:
         super().__init__(prog=prog, description=description, usage="%(prog)s FLAGS", allow_abbrev=False)
-        self.fields: dict[str, dataclasses.Field] = {}  # by each of their flags
-        replaceable = []
-        for topic in topics:
-            group = self.add_argument_group(topic_title(topic))
-            for field in dataclasses.fields(topic):
-                if field.metadata["replaceable"]:
-                    replaceable.append((group, field))
-                else:
-                    self._declare(group, field)
+        groups = {section: self.add_argument_group(section_title(section)) for section in sections}
+        if extra_flags:
+            extra_flags(self)
+        script_actions = self._actions[1:]  # the first is --help
+        self.script_names = {name for action in script_actions for name in action.option_strings}
+        self.script_dests = dict.fromkeys(action.dest for action in script_actions)
+        self.fields: dict[str, Field] = {}  # ours, by each option string that the script has left to us
+        self.overridden: dict[str, str] = {}  # the option string that the script overrides, by field name
+        for section, group in groups.items():
+            for field in dataclasses.fields(section):
+                self._add_field(group, field)
 
-        before = len(self._actions)
-        if add_arguments:
-            add_arguments(self)
-        self.extra_names = [action.dest for action in self._actions[before:]]
-        self._replaceable = {field.name for _, field in replaceable}
-        for group, field in replaceable:
-            if flag_name(field.name) not in self.names:  # or the script has taken it, and the field keeps its default
-                self._declare(group, field)
-
-    def _declare(self, group: argparse._ArgumentGroup, field: dataclasses.Field) -> None:
-        names = [flag_name(field.name), *field.metadata["aliases"]]
-        group.add_argument(*names, **_help_options(field))
-        self.fields |= dict.fromkeys(names, field)
+    def _add_field(self, group: argparse._ArgumentGroup, field: Field) -> None:
+        taken = [name for name in option_strings(field) if name in self.script_names]
+        names = [name for name in option_strings(field) if name not in self.script_names]
+        if taken:
+            self.overridden[field.name] = taken[0]
+        elif field.name in self.script_dests:
+            if field.name in RELEASE_0_1_FIELDS:  # as in that release, the script's flag is another name for ours
+                del self.script_dests[field.name]
+            else:
+                self.overridden[field.name] = names[0]
+        if names:
+            group.add_argument(*names, **_help_options(field))
+            self.fields |= dict.fromkeys(names, field)
+        elif field.default is REQUIRED:
+            raise UserError(f"the script's {taken[0]} overrides megalite's, which is required; rename the script's")
 
     @property
     def names(self) -> Collection[str]:
+        """Every option string: ours, the script's and --help."""
         return self._option_string_actions
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
-        """Return the values of the flags that were given, by field name."""
-        reading = self.scan(argv)
-        missing = self.missing({*reading.given, *reading.unusable})
-        refuse([*reading.problems, *reading.unusable.values(), *describe_missing(missing)])
-        return reading.given
+        """Return the values of the flags that were given, by field name, or raise every problem at once."""
+        parsed = self.scan(argv)
+        missing = self.missing({*parsed.given, *parsed.unusable})
+        refuse([*parsed.problems, *parsed.unusable.values(), *describe_missing(missing)])
+        return parsed.given
 
-    def scan(self, argv: Sequence[str], also_known: Iterable[str] = ()) -> Reading:
-        """Read all that can be read. A typo may be taken for one of `also_known`."""
-        reading, rest, known = Reading(), [], [*self.names, *also_known]
-        last = {}
-        for phrase in split_phrases(argv):
-            if phrase.name in self.fields:
-                last[self.fields[phrase.name]] = phrase
-            elif phrase.name.startswith("--") and phrase.name not in self.names:
-                reading.problems.append(describe_unknown(phrase.name, known))
+    def scan(self, argv: Sequence[str], also_known: Iterable[str] = ()) -> ParsedFlags:
+        """Parse as much as possible and collect the problems. `also_known` are further suggestions for a typo."""
+        parsed = ParsedFlags()
+        known = [*self.names, *also_known]
+        ours: dict[Field, Argument] = {}  # of a repeated flag, the last counts
+        script_words: list[str] = []
+        for argument in split_arguments(argv):
+            if argument.name in self.fields:
+                ours[self.fields[argument.name]] = argument
+            elif argument.name.startswith("--") and argument.name not in self.names:
+                parsed.problems.append(_describe_unknown(argument.name, known))
             else:
-                rest.append(phrase)
-        try:
-            namespace, stray = self.parse_known_args([word for phrase in rest for word in phrase.words])
-            for name, value in vars(namespace).items():
-                target = reading.scripts_own if name in self._replaceable else reading.given
-                target[name] = value
-            flags = [describe_unknown(phrase.name, known) for phrase in split_phrases(stray) if phrase.name]
-            reading.problems += flags or [f"{word!r} belongs to no flag" for word in stray[:1]]
-        except UserError as error:
-            reading.problems.append(str(error))
-        for field, phrase in last.items():
+                script_words += argument.words
+        self._scan_script_flags(script_words, known, parsed)
+        for field, argument in ours.items():
             try:
-                reading.given[field.name] = checked(field, syntax_of(field).read(phrase))
+                value = syntax_of(field).parse(argument)
+                check_value(field, value)
+                parsed.given[field.name] = value
             except ValueError as error:
-                reading.unusable[field.name] = str(error)
-        return reading
+                parsed.unusable[field.name] = str(error)
+        return parsed
+
+    def _scan_script_flags(self, words: list[str], known: list[str], parsed: ParsedFlags) -> None:
+        try:
+            namespace, stray = self.parse_known_args(words)
+        except UserError as error:
+            parsed.problems.append(str(error))
+            return
+        values = vars(namespace)
+        parsed.script_values = {dest: values.pop(dest, None) for dest in self.script_dests}
+        parsed.given |= values  # what the script sets of ours, as with `set_defaults`
+        unknown = [argument.name for argument in split_arguments(stray) if argument.name]
+        parsed.problems += [_describe_unknown(name, known) for name in unknown]
+        if stray and not unknown:
+            parsed.problems.append(f"{stray[0]!r} belongs to no flag")
 
     def missing(self, present: Collection[str]) -> list[str]:
+        """Return the names of the required fields that are not in `present`."""
         required = dict.fromkeys(field.name for field in self.fields.values() if field.default is REQUIRED)
         return [name for name in required if name not in present]
 
 
-def describe_missing(names: Sequence[str]) -> list[str]:
-    return [f"missing {', '.join(map(flag_name, names))}"] if names else []
-
-
-def build(topic: type[Topic], values: Mapping[str, Any]) -> Topic:
-    """Make a dataclass from those of `values` that it has fields for."""
-    names = {field.name for field in dataclasses.fields(topic)}  # type: ignore[arg-type]
-    return topic(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if name in names})
-
-
-def topic_title(topic: type) -> str:
-    return (topic.__doc__ or "").splitlines()[0].rstrip(".")
-
-
-def syntax_of(field: dataclasses.Field) -> Syntax:
-    kind: Any = field.type
-    if isinstance(kind, types.UnionType):  # X | None
-        kind = typing.get_args(kind)[0]
-    if typing.get_origin(kind) is tuple:
-        kind = typing.get_args(kind)[0]
-        return Syntax("*" if kind is str and field.default == () else "+", kind, field.metadata["choices"])
-    return Syntax() if kind is bool else Syntax(1, kind, field.metadata["choices"])
-
-
-def shown_default(field: dataclasses.Field) -> str | None:
-    if field.default is REQUIRED or field.default is False or field.default in (None, ()):
-        return None
-    return " ".join(map(str, field.default)) if isinstance(field.default, tuple) else str(field.default)
-
-
-def checked(field: dataclasses.Field, value: Any) -> Any:
-    """Return the value if the field allows it, or else raise `ValueError`."""
-    if isinstance(value, list | tuple):
-        for element in value:
-            checked(field, element)
-        return value
-    name, choices = flag_name(field.name), field.metadata["choices"]
-    if isinstance(value, str) and choices and value not in choices:
-        raise ValueError(describe_bad_choice(name, value, choices))
-    if isinstance(value, float) and not math.isfinite(value):
-        raise ValueError(f"{name} must be finite, not {value}")
-    for relation, bound in field.metadata["bounds"].items():
-        if bound is not None and isinstance(value, int | float):
-            holds = {"at least": value >= bound, "above": value > bound, "at most": value <= bound}
-            if not holds.get(relation, value < bound):
-                raise ValueError(f"{name} must be {relation} {bound}, not {value}")
-    return value
-
-
-def _help_options(field: dataclasses.Field) -> dict[str, Any]:
-    description, syntax = field.metadata["help"], syntax_of(field)
+def _help_options(field: Field) -> dict[str, Any]:
+    """Return the arguments of `add_argument` that make the flag appear in --help."""
+    text = field.metadata["help"]
     if field.default is REQUIRED:
-        description += " (required)"
-    elif default := shown_default(field):
-        description += f" (default: {default})"
-    options = {"dest": field.name, "default": argparse.SUPPRESS, "help": description.replace("%", "%%")}
+        text += " (required)"
+    elif format_default(field):
+        text += f" (default: {format_default(field)})"
+    options = {"dest": field.name, "default": argparse.SUPPRESS, "help": text.replace("%", "%%")}
+    syntax = syntax_of(field)
     if syntax.count == 0:
         return options | {"action": "store_true"}
-    metavar = str(dataclasses.replace(syntax, count=1))
-    return options | {"nargs": None if syntax.count == 1 else syntax.count, "metavar": metavar}
+    return options | {"nargs": syntax.count, "metavar": syntax.metavar}
+
+
+def describe_missing(field_names: Sequence[str]) -> list[str]:
+    return [f"missing {', '.join(map(flag_name, field_names))}"] if field_names else []
+
+
+def _check_choice(name: str, value: str, choices: Sequence[str] | None) -> None:
+    if choices and value not in choices:
+        suggestion = _closest(value, choices)
+        advice = f"did you mean {suggestion}?" if suggestion else f"choose from {', '.join(choices)}"
+        raise ValueError(f"{name} {value} is not supported; {advice}")
+
+
+def _describe_unknown(name: str, known: Iterable[str]) -> str:
+    known = sorted(known, key=len)
+    completions = [option for option in known if option.startswith(name)]
+    suggestion = completions[0] if completions and len(name) > 4 else _closest(name, known)
+    if suggestion:
+        return f"{name} is not supported; did you mean {suggestion}?"
+    return f"{name} is not supported: there is no such flag"
+
+
+def _closest(word: str, candidates: Iterable[str]) -> str | None:
+    def normalize(text: str) -> str:
+        return "--" + text.lower().replace("_", "-").lstrip("-")  # the shared dashes let a short word have one typo
+
+    originals = {normalize(candidate): candidate for candidate in candidates}
+    matches = difflib.get_close_matches(normalize(word), originals, n=1, cutoff=0.8)
+    return originals[matches[0]] if matches else None

@@ -1,29 +1,33 @@
-"""All the flags of a training job."""
+"""`Config`: all the flags of a training job, and the sizes that follow from several sections."""
 
 import dataclasses
 import functools
 import json
 import math
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from megalite.config.batch_sizes import BatchSizes
-from megalite.config.checkpoint import CheckpointConfig
-from megalite.config.data import DataConfig
-from megalite.config.execution import ComputeConfig, ParallelConfig
-from megalite.config.flags import build
+from megalite.config.data import DataConfig, TokenizerConfig
+from megalite.config.flags import freeze
 from megalite.config.model import ModelConfig
-from megalite.config.optimizer import OptimizerConfig, ScheduleConfig
-from megalite.config.pipeline import Pipeline, PipelineConfig
-from megalite.config.profiling import ProfilingConfig
-from megalite.config.run import LoggingConfig, RunConfig, VerifyConfig
-from megalite.config.tokenizer import TokenizerConfig
+from megalite.config.parallel import ComputeConfig, ParallelConfig, Pipeline, PipelineConfig
+from megalite.config.training import (
+    CheckpointConfig,
+    LoggingConfig,
+    OptimizerConfig,
+    ProfilingConfig,
+    RunConfig,
+    ScheduleConfig,
+    VerifyConfig,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A checked job: its flags by topic, and the number of ranks that run it."""
+    """A validated job. Checkpoints store its flags in the order of these sections and of their fields."""
 
     model: ModelConfig
     run: RunConfig
@@ -39,9 +43,10 @@ class Config:
     profiling: ProfilingConfig
     verify: VerifyConfig
     world_size: int
-    extra: tuple[tuple[str, Any], ...] = ()  # the values of a user's own flags
-    flags_without_effect: tuple[str, ...] = ()
+    extra: tuple[tuple[str, Any], ...] = ()  # the script's own flags, as (dest, value)
+    flags_without_effect: tuple[str, ...] = ()  # as start-up prints them
     given: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # the fields that the command line set
+    megatron_flags: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)  # given, and of no effect
 
     @property
     def data_parallel_size(self) -> int:
@@ -53,18 +58,18 @@ class Config:
 
     @property
     def expert_grid(self) -> tuple[int, int]:
-        """The ranks that share out the experts, and those that share each one: the tensor size, as far as it fits."""
+        """The EP size and the expert TP size. The latter defaults to the largest divisor of the TP size that fits."""
         parallel = self.parallel
         if not self.model.num_experts:
             return 1, 1
         ep = parallel.expert_model_parallel_size
-        room = self.world_size // (parallel.pipeline_model_parallel_size * parallel.instances * ep)
-        fitting = math.gcd(parallel.tensor_model_parallel_size, room, self.model.expert_size)
-        return ep, parallel.expert_tensor_parallel_size or fitting
+        ranks_per_expert = self.world_size // (parallel.pipeline_model_parallel_size * parallel.instances * ep)
+        default_etp = math.gcd(parallel.tensor_model_parallel_size, ranks_per_expert, self.model.expert_size)
+        return ep, parallel.expert_tensor_parallel_size or default_etp
 
     @property
     def global_batch_size(self) -> int:
-        """Of evaluations, and of training after any ramp. Flags in iterations are multiplied by it."""
+        """The batch size of evaluation, and of training after any ramp-up. It converts iterations to samples."""
         run = self.run
         if run.step_batch_size_schedule is not None and not run.global_batch_size:
             return self.batch_sizes.sizes[-1]
@@ -72,7 +77,7 @@ class Config:
 
     @functools.cached_property
     def batch_sizes(self) -> BatchSizes:
-        """Of training."""
+        """The global batch size of each training step."""
         if self.run.step_batch_size_schedule is not None:
             return BatchSizes.steps(self.run.step_batch_size_schedule, self.data.seq_length)
         if self.run.rampup_batch_size:
@@ -81,12 +86,12 @@ class Config:
 
     @property
     def microbatches(self) -> int:
-        """Microbatches that each data rank runs in a step of `global_batch_size`."""
+        """The number of microbatches that each DP rank runs in a step of `global_batch_size`."""
         return self.global_batch_size // (self.run.micro_batch_size * self.data_parallel_size)
 
     @property
     def train_samples(self) -> int:
-        """What the data and the schedules are laid out for. With a ramp, --train-iters consumes fewer."""
+        """The run length that sizes the data and the LR schedule. With a ramp-up, --train-iters consumes fewer."""
         return self.run.train_samples or (self.run.train_iters or 0) * self.global_batch_size
 
     @property
@@ -94,54 +99,70 @@ class Config:
         return self.run.train_iters or self.batch_sizes.steps_within(self.train_samples)
 
     def last_iteration(self, iteration: int, consumed_samples: int) -> int:
-        """Counted from a run's present position, since the global batch may have changed on resume."""
+        """Return the last step, counted from the current one, since a resume may have changed the batch size."""
         return self.run.train_iters or iteration + self.batch_sizes.steps_within(self.train_samples, consumed_samples)
 
     @property
     def split_sizes(self) -> tuple[int, int, int]:
         """The training, validation and test samples that Megatron asks its datasets for."""
-        evaluation = max(self.run.eval_iters, 0) * self.global_batch_size
-        validations = 1 + (self.train_iters // self.run.eval_interval if self.run.eval_interval else 0)
-        return self.train_samples, validations * evaluation, evaluation
+        eval_samples = max(self.run.eval_iters, 0) * self.global_batch_size
+        validations = 1  # at the end
+        if self.run.eval_interval:
+            validations += self.train_iters // self.run.eval_interval
+        return self.train_samples, validations * eval_samples, eval_samples
+
+    def builtin_flags(self) -> dict[str, Any]:
+        """Return the value of each of megalite's flags, by field name."""
+        values = {name: getattr(getattr(self, section), name) for name, section in _SECTION_OF.items()}
+        return values | {"world_size": self.world_size}
 
     def flags(self) -> dict[str, Any]:
-        """The value of every flag, by field name. A script's flag hides the one of ours that it replaces."""
-        return self._own_flags() | dict(self.extra) | {"world_size": self.world_size}
-
-    def _own_flags(self) -> dict[str, Any]:
-        return {name: value for topic in TOPICS for name, value in dataclasses.asdict(getattr(self, topic)).items()}
+        """Return the flags as a script sees them: its own hide ours of the same name."""
+        return self.builtin_flags() | dict(self.extra)
 
     def json_flags(self) -> dict[str, Any]:
         return as_json(self.flags())
 
     def stored_flags(self) -> dict[str, Any]:
-        """megalite's flags, as a checkpoint holds them."""
-        derived = {"world_size": self.world_size, "global_batch_size": self.global_batch_size}
-        return as_json(self._own_flags() | derived)
+        """Return megalite's flags as a checkpoint stores them."""
+        return as_json(self.builtin_flags() | {"global_batch_size": self.global_batch_size})
 
     def stored_script_flags(self) -> dict[str, Any]:
         return as_json(dict(self.extra))
 
     def with_flags(self, **values: Any) -> "Config":
-        """A copy with other values, which are not checked."""
-        if unknown := values.keys() - self.flags().keys():
-            raise KeyError(min(unknown))
-        flags = self._own_flags() | {"world_size": self.world_size} | values
-        topics = {name: build(topic, flags) for name, topic in TOPICS.items()}
-        return dataclasses.replace(self, **topics, world_size=flags["world_size"], flags_without_effect=())
+        """Return a copy with other values, which are not validated. A name that a script also has means our flag."""
+        extra = dict(self.extra)
+        changes: dict[str, dict[str, Any]] = defaultdict(dict)  # by section
+        for name, value in values.items():
+            if name in _SECTION_OF:
+                changes[_SECTION_OF[name]][name] = freeze(value)
+            elif name in extra:
+                extra[name] = value
+            else:
+                raise KeyError(name)
+        sections = {name: dataclasses.replace(getattr(self, name), **fields) for name, fields in changes.items()}
+        world_size = values.get("world_size", self.world_size)
+        return dataclasses.replace(
+            self, **sections, world_size=world_size, extra=tuple(extra.items()), flags_without_effect=()
+        )
 
 
 def as_json(value: Any) -> Any:
-    """As it comes back from a manifest."""
-    return json.loads(json.dumps(value, default=_stand_in))
+    """Return the value as it reads back from a checkpoint's manifest."""
+    return json.loads(json.dumps(value, default=_stable_json))
 
 
-def _stand_in(value: object) -> object:
-    """For what JSON lacks. It is the same at each start, which a set's order and an address are not."""
+def _stable_json(value: object) -> object:
+    """Encode a type that JSON lacks, without what changes between runs: a set's order, or a memory address."""
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)
     return re.sub(r" at 0x[0-9a-f]+", "", str(value))
 
 
-TOPICS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is_dataclass(f.type)}
-FLAG_FIELDS = [field for topic in TOPICS.values() for field in dataclasses.fields(topic)]
+SECTIONS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is_dataclass(f.type)}
+FIELDS = {field.name: field for section in SECTIONS.values() for field in dataclasses.fields(section)}
+_SECTION_OF = {field.name: name for name, section in SECTIONS.items() for field in dataclasses.fields(section)}
+
+TOPICS = SECTIONS  # SHIM
+FLAG_FIELDS = list(FIELDS.values())  # SHIM

@@ -1,32 +1,29 @@
-"""From a command line to a checked job."""
+"""From the command line of a training job to a validated `Config`."""
 
-import argparse
 import dataclasses
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from megalite.config.flags import (
+    REQUIRED,
+    ExtraFlags,
     FlagParser,
-    Reading,
+    ParsedFlags,
     build,
-    checked,
+    check_value,
     describe_missing,
     flag_name,
     listed,
     refuse,
     syntax_of,
 )
-from megalite.config.foreign import sort_flags, table
-from megalite.config.job import TOPICS, Config
-from megalite.config.rules import idle_flags, layout_problems
+from megalite.config.job import FIELDS, SECTIONS, Config
+from megalite.config.megatron_flags import filter_megatron_flags, flag_table
+from megalite.config.rules import job_problems, unmet_requirements
 from megalite.errors import UserError
 
-ExtraFlags = Callable[[argparse.ArgumentParser], object]
 StoredFlags = Callable[[Mapping[str, Any]], Mapping[str, Any]]
-
-# Of no effect, except where other flags make GELU exact.
-TANH_GELU_FLAGS = ("--openai-gelu", "--use-te-activation-func")
 
 
 def parse_job(
@@ -37,87 +34,87 @@ def parse_job(
     stored_flags: StoredFlags | None = None,
     own_data: bool = False,
 ) -> Config:
-    """Parse and check a command line. Every problem is reported in one `UserError`.
+    """Parse and validate a command line. Every problem is reported in one `UserError`.
 
     `world_size` is by default the launcher's. With `own_data`, the data and tokenizer flags may be left out.
-    `stored_flags` gets the values that were given, by field name, and returns values that override them.
+    `stored_flags` maps the given values, by field name, to a checkpoint's values that override or complete them.
     """
     description = "Train a GPT, alone or under torchrun."
-    parser = FlagParser("megalite pretrain", description, list(TOPICS.values()), extra_flags)
-    line = sort_flags(argv, parser.names)
-    reading = parser.scan(line.own, also_known=[*table().rows, *table().spellings])
-    reading.unusable |= {parser.fields[name].name: problem for name, problem in line.bad_values.items()}
+    parser = FlagParser("megalite pretrain", description, list(SECTIONS.values()), extra_flags)
+    parsed, ignored = scan_job_flags(parser, argv)
+    stored = _read_stored_flags(stored_flags, parsed) if stored_flags else {}
+    values = {**parsed.given, **stored}
+    if "--tf32" in parser.script_names:
+        values["tf32"] = None  # leave torch's setting to the script
+    missing = parser.missing({*values, *parsed.unusable})
+    world_size = world_size or int(os.environ.get("WORLD_SIZE", 0))
+
+    # The rules need a value for every flag. Where one is bad or missing, try several, and report a rule only if none of
+    # them makes a difference to it.
+    candidates = _fill_in(values, unknown=[*parsed.unusable, *missing])
+    configs = [_build_config(candidate, world_size, frozenset(ignored)) for candidate in candidates]
+    first, *others = [list(job_problems(config, own_data=own_data)) for config in configs]
+    broken_rules = [problem for problem in first if all(problem in other for other in others)]
+    refuse([*parsed.problems, *parsed.unusable.values(), *describe_missing(missing), *broken_rules])
+
+    (config,) = configs
+    without_effect = list(ignored.values())
+    for name, requirement in unmet_requirements(config, parsed.given.keys() - stored.keys()).items():
+        without_effect.append(f"{flag_name(name)} (needs {requirement})")
+    for name, option in parser.overridden.items():
+        if name not in parsed.given:
+            without_effect.append(f"megalite's {option} (the script's own flag overrides it)")
+    extra = tuple(parsed.script_values.items())
+    return dataclasses.replace(
+        config, given=tuple(parsed.given), extra=extra, flags_without_effect=tuple(without_effect)
+    )
+
+
+def scan_job_flags(parser: FlagParser, argv: Sequence[str]) -> tuple[ParsedFlags, dict[str, str]]:
+    """Like `parser.scan`, but accept Megatron's other flags too. Also return `FilteredFlags.ignored`."""
+    filtered = filter_megatron_flags(argv, parser.fields, parser.script_names)
+    parsed = parser.scan(filtered.own, also_known=[*flag_table().rows, *flag_table().spellings])
+    parsed.problems = filtered.problems + parsed.problems
+    for name, problem in filtered.bad_values.items():
+        parsed.unusable[parser.fields[name].name] = problem
+    return parsed, filtered.ignored
+
+
+def _read_stored_flags(stored_flags: StoredFlags, parsed: ParsedFlags) -> Mapping[str, Any]:
+    """Return the checkpoint's values, and record the bad ones in `parsed`."""
     try:
-        stored = _read_stored(stored_flags, reading, parser) if stored_flags else {}
-    except UserError as error:  # nothing can be said of what is missing, or of the rules
-        raise UserError(listed([*line.problems, *reading.problems, *reading.unusable.values(), str(error)])) from None
-    values = reading.given | stored
-    if "--tf32" not in parser.fields:
-        values["tf32"] = None
-    missing = parser.missing({*values, *reading.unusable})
-    job = _Job(world_size or int(os.environ.get("WORLD_SIZE", 0)), own_data, line.without_effect)
-    unknown = [parser.fields[flag_name(name)] for name in (*reading.unusable, *missing)]
-    problems = [*line.problems, *reading.problems, *reading.unusable.values(), *describe_missing(missing)]
-    refuse([*problems, *job.certain_problems(values, unknown)])
-
-    config = job.config(values)
-    needs = idle_flags(config, reading.given.keys() - stored.keys())
-    idle = [f"{flag_name(name)} (needs {need})" for name, need in needs.items()]
-    extra = tuple((name, reading.scripts_own.get(name, values.get(name))) for name in parser.extra_names)
-    config = dataclasses.replace(config, given=tuple(reading.given))
-    return dataclasses.replace(config, extra=extra, flags_without_effect=(*line.without_effect, *idle))
-
-
-def _read_stored(stored_flags: StoredFlags, reading: Reading, parser: FlagParser) -> dict[str, Any]:
-    stored = dict(stored_flags(reading.given))
+        stored = stored_flags(parsed.given)
+    except UserError as error:  # without the checkpoint, nothing can be said of missing flags or of the rules
+        raise UserError(listed([*parsed.problems, *parsed.unusable.values(), str(error)])) from None
     for name, value in stored.items():
-        if field := parser.fields.get(flag_name(name)):
-            try:
-                checked(field, value)
-            except ValueError as error:
-                reading.unusable.setdefault(name, f"the checkpoint's {error}")
+        try:
+            if name in FIELDS:
+                check_value(FIELDS[name], value)
+        except ValueError as error:
+            parsed.unusable.setdefault(name, f"the checkpoint's {error}")
     return stored
 
 
-@dataclasses.dataclass(frozen=True)
-class _Job:
-    """What the rules depend on, besides the values of the fields."""
-
-    ranks_started: int  # 0 without a launcher
-    own_data: bool
-    without_effect: Collection[str]
-
-    def config(self, values: Mapping[str, Any]) -> Config:
-        topics = {name: build(topic, values) for name, topic in TOPICS.items()}
-        pretends = topics["verify"].verify_layout or topics["run"].dry_run
-        return Config(**topics, world_size=self.ranks_started or (pretends and topics["verify"].world_size) or 1)
-
-    def certain_problems(self, values: Mapping[str, Any], unknown: Sequence[dataclasses.Field]) -> list[str]:
-        """The broken rules. If some values are unknown, those that are broken alike with several stand-ins."""
-        trials = [
-            list(self._problems(self.config({**values, **{field.name: _stand_in(field, trial) for field in unknown}})))
-            for trial in range(3 if unknown else 1)
-        ]
-        names = {flag_name(field.name) for field in unknown}
-        common = [problem for problem in trials[0] if all(problem in others for others in trials)]
-        return [problem for problem in common if problem.split()[0].rstrip(":") not in names]
-
-    def _problems(self, config: Config) -> Iterator[str]:
-        for name in TOPICS:
-            if not (self.own_data and name in ("data", "tokenizer")):
-                yield from getattr(config, name).problems()
-        if config.verify.world_size not in (None, config.world_size):
-            yield f"--world-size is {config.verify.world_size}, but {config.world_size} ranks were started"
-        for name in TANH_GELU_FLAGS:
-            if name in self.without_effect and config.model.activation == "gelu":
-                yield (
-                    f"{name} asks for the tanh GELU, but --no-bias-gelu-fusion and --disable-bias-linear "
-                    "make GELU exact; drop it or them"
-                )
-        yield from layout_problems(config)
+def _fill_in(values: dict[str, Any], unknown: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Yield `values` once if all are known, or else with three different guesses for the unknown ones."""
+    for attempt in range(3 if unknown else 1):
+        yield values | {name: _guess(FIELDS[name], attempt) for name in unknown}
 
 
-def _stand_in(field: dataclasses.Field, trial: int) -> Any:
+def _guess(field: dataclasses.Field, attempt: int) -> Any:
     syntax = syntax_of(field)
-    value = syntax.choices[trial % len(syntax.choices)] if syntax.choices else syntax.kind(trial + 1)
-    return True if syntax.count == 0 else value if syntax.count == 1 else (value,)
+    if syntax.count == 0:
+        return True
+    has_own_format = not syntax.choices and (syntax.kind is str or syntax.count != 1)
+    if has_own_format and attempt == 0 and field.default is not REQUIRED:  # the other guesses may all be malformed
+        return field.default
+    value = syntax.choices[attempt % len(syntax.choices)] if syntax.choices else syntax.kind(attempt + 1)
+    return value if syntax.count == 1 else (value,)
+
+
+def _build_config(values: Mapping[str, Any], launched_ranks: int, megatron_flags: frozenset[str]) -> Config:
+    sections = {name: build(section, values) for name, section in SECTIONS.items()}
+    world_size = launched_ranks
+    if not launched_ranks and (sections["verify"].verify_layout or sections["run"].dry_run):
+        world_size = sections["verify"].world_size
+    return Config(**sections, world_size=world_size or 1, megatron_flags=megatron_flags)

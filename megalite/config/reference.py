@@ -1,12 +1,12 @@
-"""The flag reference: `python -m megalite.config.reference > docs/flags.md`."""
+"""Writes the flag reference: `python -m megalite.config.reference > docs/flags.md`."""
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from megalite.config.flags import REQUIRED, flag_name, shown_default, syntax_of, topic_title
-from megalite.config.foreign import Foreign, table
-from megalite.config.job import TOPICS
+from megalite.config.flags import REQUIRED, format_default, option_strings, section_title, syntax_of
+from megalite.config.job import SECTIONS
+from megalite.config.megatron_flags import MegatronFlag, flag_table
 
 INTRODUCTION = """\
 # Flags
@@ -17,37 +17,40 @@ mathematics, the order of the data or what is saved is honoured or refused. Mega
 except that of `--fim-rate`.
 
 All problems of a command line come in one message. Prefixes are not expanded. Of a repeated flag the last counts.
-A flag that a script adds with `extra_flags` replaces one of the same name that is refused, of no effect, or marked *.
+A flag that a script adds with [`extra_flags`](api.md) overrides any of these of the same name.
+
+TP, PP, CP, EP and DP are tensor, pipeline, context, expert and data parallelism.
 
 This page is written by `python -m megalite.config.reference > docs/flags.md`, from the dataclasses in
-`megalite/config/` and from `megalite/config/foreign.toml`."""
+`megalite/config/` and from `megalite/config/megatron_flags.toml`."""
 
 
 def reference() -> str:
-    return "\n\n".join([INTRODUCTION, *_honoured(), *_of_no_effect(), *_refused()]) + "\n"
+    return "\n\n".join([INTRODUCTION, *_honoured(), *_no_effect(), *_refused()]) + "\n"
 
 
 def _honoured() -> Iterator[str]:
     yield "## Honoured"
     yield "A default that depends on other flags is given in brackets in the last column."
-    for topic in TOPICS.values():
-        yield f"### {topic_title(topic)}"
-        yield _table(("Flag", "Default", "Meaning"), map(_field_row, dataclasses.fields(topic)))
+    for section in SECTIONS.values():
+        yield f"### {section_title(section)}"
+        yield _table(("Flag", "Default", "Meaning"), map(_field_row, dataclasses.fields(section)))
     yield "### Other spellings"
-    yield _table(("Flag", "Read as"), ((f"`{name}`", f"`{ours}`") for name, ours in table().spellings.items()))
+    yield _table(("Flag", "Read as"), ((f"`{name}`", f"`{ours}`") for name, ours in flag_table().spellings.items()))
 
 
 def _field_row(field: dataclasses.Field) -> tuple[str, str, str]:
-    names = (flag_name(field.name), *field.metadata["aliases"])
-    usage = ", ".join(f"`{f'{name} {syntax_of(field)}'.strip()}`" for name in names)
-    usage += " *" * field.metadata["replaceable"]
-    return usage, "required" if field.default is REQUIRED else shown_default(field) or "", field.metadata["help"]
+    syntax = syntax_of(field)
+    values = {0: "", 1: f" {syntax.metavar}", "+": f" {syntax.metavar} ...", "*": f" [{syntax.metavar} ...]"}
+    usage = ", ".join(f"`{name}{values[syntax.count]}`" for name in option_strings(field))
+    default = "required" if field.default is REQUIRED else format_default(field)
+    return usage, default, field.metadata["help"]
 
 
-def _of_no_effect() -> Iterator[str]:
+def _no_effect() -> Iterator[str]:
     yield "## Of no effect"
     yield "A job lists those that it was given, once, at start-up."
-    for group in table().groups:
+    for group in flag_table().groups:
         if group.instead is None:
             yield from (f"### {group.title}", _sentence(group.reason), _names(group.flags))
             if group.unless:
@@ -57,20 +60,24 @@ def _of_no_effect() -> Iterator[str]:
 def _refused() -> Iterator[str]:
     yield "## Refused"
     yield "With a value in brackets, a flag is of no effect. So are a section's options, without its first flag."
-    for group in table().groups:
+    for group in flag_table().groups:
         if group.instead is not None:
             yield from (f"### {group.title}", _sentence(f"{group.reason}; {group.instead}"), _names(group.flags))
             if group.options:
                 yield f"Options: {_names(group.options)}"
     yield "### Values of honoured flags"
-    yield _advice(table().values)
+    yield _advice(flag_table().values)
     yield "### Flags of forks"
     yield "These come from Megatron-DeepSpeed, BigScience, BigCode and others."
-    yield _advice(table().forks)
+    yield _advice(flag_table().forks)
 
 
-def _names(flags: Iterable[Foreign]) -> str:
-    return ", ".join(f"`{flag.name}`" + (f" ({', '.join(flag.passing)})" if flag.passing else "") for flag in flags)
+def _names(flags: Iterable[MegatronFlag]) -> str:
+    names = []
+    for flag in flags:
+        harmless = ", ".join(flag.harmless_values)
+        names.append(f"`{flag.name}` ({harmless})" if harmless else f"`{flag.name}`")
+    return ", ".join(names)
 
 
 def _advice(advice: Mapping[str, str]) -> str:

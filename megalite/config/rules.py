@@ -1,177 +1,185 @@
-"""The rules between flags of different topics."""
+"""Validation across sections: whether the layout divides the model and the batch, and which flags have no effect."""
 
 import math
 from collections.abc import Collection, Iterator
 
-from megalite.config.job import Config
+from megalite.config.flags import Requirement
+from megalite.config.job import FIELDS, SECTIONS, Config
+from megalite.config.parallel import EXPERTS
+
+
+def job_problems(config: Config, *, own_data: bool) -> Iterator[str]:
+    """Yield a message for every rule that the job breaks. A script with `own_data` needs no data or tokenizer flags."""
+    for name in SECTIONS:
+        if not (own_data and name in ("data", "tokenizer")):
+            yield from getattr(config, name).problems()
+    if config.verify.world_size not in (None, config.world_size):
+        yield f"--world-size is {config.verify.world_size}, but {config.world_size} ranks were started"
+    for name in ("--openai-gelu", "--use-te-activation-func"):
+        if name in config.megatron_flags and config.model.activation == "gelu":
+            yield (
+                f"{name} asks for the tanh GELU, but --no-bias-gelu-fusion and --disable-bias-linear "
+                "make GELU exact; drop it or them"
+            )
+    yield from layout_problems(config)
 
 
 def layout_problems(config: Config) -> Iterator[str]:
-    yield from _model_fit_problems(config)
+    """Yield the reasons why the parallel sizes do not fit the model, the batch or the world size."""
+    yield from _tensor_parallel_problems(config)
+    yield from _sequence_problems(config)
     yield from config.pipeline.fit_problems(config.parallel.pipeline_model_parallel_size, config.model.num_layers)
-    yield from _expert_problems(config)
-    yield from _batch_problems(config)
+    yield from _expert_parallel_problems(config)
+    yield from _data_parallel_problems(config)
 
 
-def _model_fit_problems(config: Config) -> Iterator[str]:
-    model, parallel, length = config.model, config.parallel, config.data.seq_length
-    (rows, columns), cp = parallel.grid, parallel.context_parallel_size
-    cuts = [
-        (columns, "--num-attention-heads", model.num_attention_heads),
-        (columns, "--ffn-hidden-size", model.ffn_size),
+def _tensor_parallel_problems(config: Config) -> Iterator[str]:
+    model = config.model
+    parallel = config.parallel
+    rows, columns = parallel.grid
+    sharded = [  # (what is sharded, its size, the number of shards)
+        ("--num-attention-heads", model.num_attention_heads, columns),
+        ("--ffn-hidden-size", model.ffn_size, columns),
     ]
-    if model.group_query_attention and columns % model.kv_heads:  # or else ranks share a group
-        cuts.append((columns, "--num-query-groups", model.kv_heads))
-    if model.num_experts and (shared := model.moe_shared_expert_intermediate_size):
-        cuts.append((columns, "--moe-shared-expert-intermediate-size", shared))
+    if model.group_query_attention and columns % model.kv_heads:  # otherwise each KV head is replicated
+        sharded.append(("--num-query-groups", model.kv_heads, columns))
+    if model.num_experts and model.moe_shared_expert_intermediate_size:
+        sharded.append(("--moe-shared-expert-intermediate-size", model.moe_shared_expert_intermediate_size, columns))
     if parallel.stream_cut == "tokens" or model.num_experts:
-        tokens = f"--micro-batch-size x --seq-length{' / --context-parallel-size' * (cp > 1)} ="
-        owner = "--sequence-parallel's" if parallel.stream_cut == "tokens" else "the router's"
-        cuts.append((rows * columns, f"{owner} {tokens}", config.run.micro_batch_size * length // cp))
-    cutter = f"--tensor-model-parallel-size {parallel.tensor_model_parallel_size}"
+        name = "--sequence-parallel's" if parallel.stream_cut == "tokens" else "the router's"
+        name += " --micro-batch-size x --seq-length"
+        if parallel.context_parallel_size > 1:
+            name += " / --context-parallel-size"
+        tokens = config.run.micro_batch_size * config.data.seq_length // parallel.context_parallel_size
+        sharded.append((f"{name} =", tokens, rows * columns))
     if parallel.stream_cut == "features":
-        cutter += f" in 2d is a {rows} x {columns} grid, and {{}}"
-        cuts.append((math.lcm(rows, columns), "--hidden-size", model.hidden_size))
-        cuts.append((rows, "--micro-batch-size", config.run.micro_batch_size))
-    for parts, name, size in cuts:
-        if size % parts:
-            yield f"{cutter.format(parts)} does not divide {name} {size}"
+        sharded.append(("--hidden-size", model.hidden_size, math.lcm(rows, columns)))
+        sharded.append(("--micro-batch-size", config.run.micro_batch_size, rows))
+
+    for name, size, shards in sharded:
+        if size % shards:
+            divisor = f"--tensor-model-parallel-size {parallel.tensor_model_parallel_size}"
+            if parallel.stream_cut == "features":
+                divisor += f" in 2d is a {rows} x {columns} grid, and {shards}"
+            yield f"{divisor} does not divide {name} {size}"
+
+
+def _sequence_problems(config: Config) -> Iterator[str]:
+    cp = config.parallel.context_parallel_size
+    length = config.data.seq_length
+    max_length = config.model.max_position_embeddings
     if cp > 1 and length % (2 * cp):
-        yield f"--context-parallel-size {cp} cuts a sequence in {2 * cp}, which does not divide --seq-length {length}"
-    if length > (model.max_position_embeddings or length):
-        yield f"--seq-length {length} is above --max-position-embeddings {model.max_position_embeddings}"
+        yield f"--context-parallel-size {cp} makes {2 * cp} zigzag chunks, which does not divide --seq-length {length}"
+    if max_length and length > max_length:
+        yield f"--seq-length {length} is above --max-position-embeddings {max_length}"
 
 
-def _expert_problems(config: Config) -> Iterator[str]:
-    model, parallel, (ep, etp) = config.model, config.parallel, config.expert_grid
+def _expert_parallel_problems(config: Config) -> Iterator[str]:
+    model = config.model
+    parallel = config.parallel
     if not model.num_experts:
         if parallel.expert_model_parallel_size > 1:
             yield "--expert-model-parallel-size needs --num-experts"
         return
+    ep, etp = config.expert_grid
     if model.num_experts % ep:
         yield f"--expert-model-parallel-size {ep} does not divide --num-experts {model.num_experts}"
     if model.expert_size % etp:
         yield f"--expert-tensor-parallel-size {etp} does not divide --moe-ffn-hidden-size {model.expert_size}"
     ranks = config.world_size // (parallel.pipeline_model_parallel_size * parallel.instances)
     if ranks % (ep * (parallel.expert_tensor_parallel_size or 1)):
-        also = f" x --expert-tensor-parallel-size {etp}" * bool(parallel.expert_tensor_parallel_size)
+        divisor = f"--expert-model-parallel-size {ep}"
+        if parallel.expert_tensor_parallel_size:
+            divisor += f" x --expert-tensor-parallel-size {etp}"
         where = "an optimizer instance" if parallel.instances > 1 else "a pipeline stage"
-        yield f"--expert-model-parallel-size {ep}{also} does not divide the {ranks} ranks of {where}"
+        yield f"{divisor} does not divide the {ranks} ranks of {where}"
 
 
-def _batch_problems(config: Config) -> Iterator[str]:
-    tp, pp = config.parallel.tensor_model_parallel_size, config.parallel.pipeline_model_parallel_size
-    cp = config.parallel.context_parallel_size
-    if config.world_size % (tp * cp * pp):
-        advice = "give as --world-size" if config.verify.verify_layout or config.run.dry_run else "have torchrun start"
-        also = f" x --context-parallel-size {cp}" * (cp > 1)
-        yield (
-            f"--tensor-model-parallel-size {tp} x --pipeline-model-parallel-size {pp}{also} does not divide the number "
-            f"of ranks, {config.world_size}; {advice} a multiple of {tp * cp * pp}"
-        )
+def _data_parallel_problems(config: Config) -> Iterator[str]:
+    parallel = config.parallel
+    run = config.run
+    if config.world_size % parallel.model_ranks:
+        divisor = f"--tensor-model-parallel-size {parallel.tensor_model_parallel_size}"
+        divisor += f" x --pipeline-model-parallel-size {parallel.pipeline_model_parallel_size}"
+        if parallel.context_parallel_size > 1:
+            divisor += f" x --context-parallel-size {parallel.context_parallel_size}"
+        advice = "give as --world-size" if config.verify.verify_layout or run.dry_run else "have torchrun start"
+        advice += f" a multiple of {parallel.model_ranks}"
+        yield f"{divisor} does not divide the number of ranks, {config.world_size}; {advice}"
         return
-    micro, dp = config.run.micro_batch_size, config.data_parallel_size
-    ramp = "--rampup-batch-size" if config.run.step_batch_size_schedule is None else "--step-batch-size-schedule"
+
+    ramp_flag = "--rampup-batch-size" if run.step_batch_size_schedule is None else "--step-batch-size-schedule"
     try:
-        sizes, batch = config.batch_sizes.sizes, config.global_batch_size
+        sizes = config.batch_sizes.sizes
     except ValueError as error:
-        yield f"{ramp}: {error}"
+        yield f"{ramp_flag}: {error}"
         return
-    if config.run.rampup_batch_size and config.run.step_batch_size_schedule is not None:
+    batch = config.global_batch_size
+    dp = config.data_parallel_size
+    if run.rampup_batch_size and run.step_batch_size_schedule is not None:
         yield "--rampup-batch-size and --step-batch-size-schedule exclude each other"
     elif max(sizes) > batch:
-        yield f"{ramp} has a batch of {max(sizes)}, so --global-batch-size must be at least that, not {batch}"
-    if uneven := next((size for size in (batch, *sizes) if size % (micro * dp)), None):
-        name = "--global-batch-size" if uneven == batch else f"{ramp}: the batch of"
-        yield f"{name} {uneven} is not a multiple of --micro-batch-size {micro} x {dp} data-parallel ranks"
-    if dp % (instances := config.parallel.num_distributed_optimizer_instances):
-        yield f"--num-distributed-optimizer-instances {instances} does not divide the {dp} data-parallel ranks"
-    if config.run.train_samples and config.run.train_samples < sizes[0]:
-        yield f"--train-samples {config.run.train_samples} is less than one global batch of {sizes[0]}"
+        yield f"{ramp_flag} has a batch of {max(sizes)}, so --global-batch-size must be at least that, not {batch}"
+    for size in (batch, *sizes):
+        if size % (run.micro_batch_size * dp):
+            name = "--global-batch-size" if size == batch else f"{ramp_flag}: the batch of"
+            yield f"{name} {size} is not a multiple of --micro-batch-size {run.micro_batch_size} x {dp} DP ranks"
+            break
+    instances = parallel.num_distributed_optimizer_instances
+    if dp % instances:
+        yield f"--num-distributed-optimizer-instances {instances} does not divide the {dp} DP ranks"
+    if run.train_samples and run.train_samples < sizes[0]:
+        yield f"--train-samples {run.train_samples} is less than one global batch of {sizes[0]}"
 
 
-def idle_flags(config: Config, given: Collection[str]) -> dict[str, str]:
-    """Those of the fields in `given` that do nothing without another flag, each with what it needs."""
-    model, compute, parallel = config.model, config.compute, config.parallel
-    balances = model.router_losses.keys() - {"z_loss"}
-    expert_fields = " ".join(name for name in vars(model) if name.startswith("moe_"))
-    needs = [
-        (f"{expert_fields} expert_tensor_parallel_size no_moe_grouped_gemm", model.num_experts, "--num-experts"),
-        ("moe_shared_expert_gate", model.moe_shared_expert_intermediate_size, "a shared expert"),
-        ("moe_aux_loss_coeff", balances or not any(model.moe_aux_loss_coeff), "a --moe-router-load-balancing-type"),
-        (
-            "moe_router_load_balancing_type",
-            balances or model.moe_router_load_balancing_type == ("none",),
-            "--moe-aux-loss-coeff",
-        ),
-        ("use_flash_attn", compute.asks_for_flash_attn, "--attention-backend auto or flash"),
-        ("tf32", not compute.fp64, "a precision other than --fp64"),
-        ("moe_router_num_groups", model.moe_router_group_topk, "--moe-router-group-topk"),
-        ("moe_router_bias_update_rate", model.moe_router_enable_expert_bias, "--moe-router-enable-expert-bias"),
-        ("moe_router_pre_softmax", model.moe_router_score_function == "softmax", "softmax scores"),
-        (" ".join(vars(config.pipeline)), parallel.pipeline_model_parallel_size > 1, "a pipeline"),
-        (
-            "microbatch_group_size_per_virtual_pipeline_stage",
-            config.pipeline_shape.schedule == "interleaved",
-            "an interleaved pipeline",
-        ),
-        ("num_query_groups", model.group_query_attention, "--group-query-attention"),
-        (
-            "rotary_base rotary_percent rotary_interleaved use_rope_scaling rotary_seq_len_interpolation_factor",
-            model.positions == "rope",
-            "rotary positions",
-        ),
-        ("no_data_sharding cyclic_layout", config.data.dataloader_type == "cyclic", "--dataloader-type cyclic"),
-        ("vocab_extra_ids", config.tokenizer.appends_special_tokens, "the legacy SentencePieceTokenizer"),
-        ("gpu_type", config.run.dry_run, "--dry-run"),
-        ("rope_scaling_factor", model.use_rope_scaling, "--use-rope-scaling"),
-        ("window_attn_skip_freq", model.window_size, "--window-size"),
-        ("decoupled_min_lr", config.schedule.decoupled_lr is not None, "--decoupled-lr"),
-        ("weight_decay", config.optimizer.weight_decay_incr_style == "constant", "a constant weight decay"),
-        ("grad_reduce_in_bf16", compute.bf16, "--bf16"),
-        (
-            "use_mp_args_from_checkpoint_args no_use_tokenizer_model_from_checkpoint_args",
-            config.checkpoint.use_checkpoint_args,
-            "--use-checkpoint-args",
-        ),
-        ("sequence_parallel", parallel.stream_cut == "tokens", "1d tensor parallelism"),
-        ("tp_comm_overlap", parallel.stream_cut == "tokens", "--sequence-parallel"),
-        ("tensor_parallel_mode", parallel.tensor_model_parallel_size > 1, "tensor parallelism"),
-        ("num_distributed_optimizer_instances", parallel.sharding_stage, "a --zero-stage above 0"),
-        ("shard_param_fraction keep_gathered_params", parallel.sharding_stage == 3, "--zero-stage 3"),
-        ("param_prefetch_depth", parallel.sharding_stage == 3 or parallel.overlap_param_gather, "--zero-stage 3"),
-        ("optimizer_offload_fraction", parallel.optimizer_cpu_offload, "--optimizer-cpu-offload"),
-        ("verify_steps verify_max_ranks verify_full_size", config.verify.verify_layout, "--verify-layout"),
-        ("recompute_method recompute_num_layers", compute.recompute_granularity == "full", "full recomputation"),
-        ("recompute_modules", compute.recomputed_modules, "selective recomputation"),
-        ("recompute_modules", model.num_experts or compute.recompute_modules != ("moe",), "--num-experts"),
-        (
-            "initial_loss_scale min_loss_scale loss_scale_window hysteresis",
-            compute.fp16 and config.optimizer.loss_scale is None,
-            "the dynamic loss scale of --fp16",
-        ),
-        ("adam_beta1 adam_beta2 adam_eps no_fused_adam", config.optimizer.optimizer == "adam", "--optimizer adam"),
-        ("sgd_momentum", config.optimizer.optimizer == "sgd", "--optimizer sgd"),
-        (
-            "lr_wsd_decay_style lr_wsd_decay_iters lr_wsd_decay_samples",
-            config.schedule.lr_decay_style == "WSD",
-            "--lr-decay-style WSD",
-        ),
-        ("save_interval no_save_optim async_save", config.checkpoint.save, "--save"),
-        ("keep_last_checkpoints save_retain_interval", config.checkpoint.save, "--save"),
-        ("exit_signal", config.run.exit_signal_handler, "--exit-signal-handler"),
-        (
-            "profile_step_start profile_step_end profile_ranks pytorch_profiler_collect_shapes "
-            "pytorch_profiler_collect_callstack",
-            config.profiling.profile,
-            "--profile",
-        ),
-        ("profile", config.profiling.profile_step_start < config.train_iters, "steps after --profile-step-start"),
-        ("profile", min(config.profiling.profile_ranks, default=0) < config.world_size, "--profile-ranks that exist"),
-        ("manual_gc_interval no_manual_gc_eval", config.profiling.manual_gc, "--manual-gc"),
-        ("wandb_exp_name wandb_entity wandb_save_dir", config.logging.wandb_project, "--wandb-project"),
-    ]
-    idle: dict[str, str] = {}
-    for fields, met, need in needs:
-        idle |= {field: need for field in fields.split() if field in given and not met and field not in idle}
-    return idle
+def unmet_requirements(config: Config, field_names: Collection[str]) -> dict[str, str]:
+    """Return those of the fields that have no effect in this job, each with the first thing that it lacks."""
+    unmet: dict[str, str] = {}
+    for name, field in FIELDS.items():
+        if name not in field_names:
+            continue
+        requirements = list(field.metadata["needs"])
+        requirements += _MODEL_NEEDS.get(name, [])  # SHIM
+        if name.startswith("moe_"):
+            requirements.insert(0, EXPERTS)
+        if hasattr(config.pipeline, name):
+            requirements.insert(0, Requirement("a pipeline", lambda c: c.parallel.pipeline_model_parallel_size > 1))
+        for requirement in requirements:
+            if not requirement.is_met(config):
+                unmet.setdefault(name, requirement.description)
+    return unmet
+
+
+idle_flags = unmet_requirements  # SHIM
+
+
+# SHIM from here to the end: each entry belongs in its field's `needs=` in model.py.
+def _balances(config: Config) -> bool:
+    return bool(config.model.router_losses.keys() - {"z_loss"})
+
+
+_ROPE = Requirement("rotary positions", lambda c: c.model.positions == "rope")
+_MODEL_NEEDS = {
+    "num_query_groups": [Requirement("--group-query-attention", lambda c: c.model.group_query_attention)],
+    "rotary_base": [_ROPE],
+    "rotary_percent": [_ROPE],
+    "rotary_interleaved": [_ROPE],
+    "use_rope_scaling": [_ROPE],
+    "rotary_seq_len_interpolation_factor": [_ROPE],
+    "rope_scaling_factor": [Requirement("--use-rope-scaling", lambda c: c.model.use_rope_scaling)],
+    "window_attn_skip_freq": [Requirement("--window-size", lambda c: c.model.window_size)],
+    "moe_shared_expert_gate": [Requirement("a shared expert", lambda c: c.model.moe_shared_expert_intermediate_size)],
+    "moe_router_pre_softmax": [Requirement("softmax scores", lambda c: c.model.moe_router_score_function == "softmax")],
+    "moe_router_num_groups": [Requirement("--moe-router-group-topk", lambda c: c.model.moe_router_group_topk)],
+    "moe_router_load_balancing_type": [
+        Requirement(
+            "--moe-aux-loss-coeff", lambda c: _balances(c) or c.model.moe_router_load_balancing_type == ("none",)
+        )
+    ],
+    "moe_aux_loss_coeff": [
+        Requirement("a --moe-router-load-balancing-type", lambda c: _balances(c) or not any(c.model.moe_aux_loss_coeff))
+    ],
+    "moe_router_bias_update_rate": [
+        Requirement("--moe-router-enable-expert-bias", lambda c: c.model.moe_router_enable_expert_bias)
+    ],
+}

@@ -1,22 +1,14 @@
-import shlex
+"""Parsing and validating a training command."""
+
 import subprocess
 import sys
-import zlib
 
 import pytest
 
-from megalite.config.flags import FlagParser
-from megalite.config.job import TOPICS
 from megalite.config.parsing import parse_job
 from megalite.errors import UserError
+from tests.support.command_lines import MINIMAL, parse, problems
 from tests.support.jobs import GRID, PP2, SP, TP2
-
-MINIMAL = """--num-layers 2 --hidden-size 4096 --num-attention-heads 32 --seq-length 9 --max-position-embeddings 9
-    --micro-batch-size 1 --train-iters 5 --lr .1 --mock-data --tokenizer-type NullTokenizer --vocab-size 7"""
-
-
-def parse(flags, world_size=1):
-    return parse_job(shlex.split(f"{MINIMAL} {flags}"), world_size)
 
 
 def test_defaults_are_megatrons():
@@ -74,12 +66,27 @@ def test_flags_that_do_nothing_are_reported():
 
 
 @pytest.mark.parametrize(
+    ("flags", "needs", "remedy"),
+    [
+        ("--async-save", "--save", "--save folder"),
+        ("--recompute-modules moe", "selective recomputation", "--recompute-activations --num-experts 2"),
+        ("--recompute-modules moe --recompute-activations", "--num-experts", "--num-experts 2"),
+        ("--moe-shared-expert-gate", "--num-experts", "--num-experts 2 --moe-shared-expert-intermediate-size 4"),
+        ("--pipeline-schedule zb-h1", "a pipeline", PP2),
+    ],
+)
+def test_a_flag_reports_the_first_thing_that_it_needs(flags, needs, remedy):
+    assert parse(flags, 2).flags_without_effect == (f"{flags.split()[0]} (needs {needs})",)
+    assert parse(f"{flags} {remedy}", 2).flags_without_effect == ()
+
+
+@pytest.mark.parametrize(
     ("flags", "world_size", "message"),
     [
         ("--num-layer 3", 1, "--num-layer is not supported; did you mean --num-layers?"),
         ("--fp8-format hybrid", 1, "--fp8-format is not supported"),
         ("--fp8-margin 2", 2, "--fp8-margin 2 is not supported"),
-        ("--context-parallel-size 2", 2, "cuts a sequence in 4"),
+        ("--context-parallel-size 2", 2, "makes 4 zigzag chunks"),
         ("--tensor-model 2", 1, "did you mean --tensor-model-parallel-size?"),
         ("--num_layers=3", 1, "did you mean --num-layers?"),
         ("-num-layers 3", 1, "did you mean --num-layers?"),
@@ -97,6 +104,8 @@ def test_flags_that_do_nothing_are_reported():
         ("--iterations-to-skip 3 0", 1, "--iterations-to-skip must be at least 1, not 0"),
         ("--lr-decay-style WSD", 1, "needs one of --lr-wsd-decay-iters"),
         ("--bf16 '\r'", 1, "save the script with LF line ends"),
+        ("--adam-eps 0", 1, "--adam-eps must be above 0, not 0"),
+        ("--zero-stage 4", 1, "--zero-stage must be at most 3, not 4"),
         ("--lr nan", 1, "--lr must be finite"),
         ("--num-attention-heads 7", 1, "--num-attention-heads 7 does not divide --hidden-size 4096"),
         (TP2, 3, "does not divide the number of ranks, 3"),
@@ -111,7 +120,7 @@ def test_flags_that_do_nothing_are_reported():
         ("--zero-stage 0 --use-distributed-optimizer", 1, "contradicts --use-distributed-optimizer"),
         ("--zero-stage 2 --data-parallel-sharding-strategy optim", 1, "contradicts --data-parallel-sharding"),
         ("--zero-stage 2 --param-offload-fraction 0.5", 1, "needs --zero-stage 3"),
-        ("--zero-stage 1 --num-distributed-optimizer-instances 2", 3, "does not divide the 3 data-parallel ranks"),
+        ("--zero-stage 1 --num-distributed-optimizer-instances 2", 3, "does not divide the 3 DP ranks"),
         (GRID, 4, "is a 2 x 2 grid, and 2 does not divide --micro-batch-size 1"),
         ("--world-size 4", 2, "--world-size is 4, but 2 ranks were started"),
         ("--bf16 --fp16 --swiglu --squared-relu", 1, "2 problems"),
@@ -121,13 +130,6 @@ def test_bad_flags_are_named(flags, world_size, message):
     with pytest.raises(UserError) as error:
         parse(flags, world_size)
     assert message in str(error.value)
-
-
-def problems(flags, world_size=1, *, base=MINIMAL, **options):
-    with pytest.raises(UserError) as error:
-        parse_job(shlex.split(f"{base} {flags}"), world_size, **options)
-    lines = str(error.value).split("\n  - ")
-    return lines[1:] or lines
 
 
 def test_every_kind_of_problem_comes_in_one_message():
@@ -158,6 +160,8 @@ def test_every_kind_of_problem_comes_in_one_message():
         ("--tensor-model-parallel-size two --global-batch-size 1", ""),
         ("--zero-stage three --param-offload-fraction 1", ""),
         ("--rampup-batch-size a b c", ""),
+        ("--pipeline-model-parallel-layout Et| tL", ""),
+        ("--train-iters many", ""),
         ("", "--hidden-size 4096"),
     ],
 )
@@ -184,48 +188,8 @@ def test_problems_of_stored_flags_join_the_others():
     assert problem.startswith("the checkpoint's --position-embedding-type yarn is not supported")
 
 
-def test_a_scripts_own_flags_win_over_the_table():
-    def add(parser):
-        parser.add_argument("--mask-prob", type=float, default=0.15)
-        parser.add_argument("--mtp-num-layers", type=int, required=True)
-        parser.add_argument("--encoder-num-layers", "-e", nargs=2)
-        parser.add_argument("--deepspeed", action="store_true")
-
-    config = parse_job(f"{MINIMAL} --mtp-num-layers 4 -e 5 6 --deepspeed".split(), 1, extra_flags=add)
-    assert dict(config.extra) == {
-        "mask_prob": 0.15,
-        "mtp_num_layers": 4,
-        "encoder_num_layers": ["5", "6"],
-        "deepspeed": True,
-    }
-    assert (config.model.num_layers, config.flags_without_effect) == (2, ())
-    assert len(problems("--mtp-num-layers x --sede 1 --lr x", extra_flags=add)) == 3
-
-
 def test_a_flag_error_does_not_wait_for_torch():
     script = "import sys, megalite.commands as c\ntry: c.main(['pretrain'])\nfinally: print('torch' in sys.modules)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (1, "False\n")
     assert "missing --num-layers, --hidden-size" in result.stderr
-
-
-def test_a_scripts_own_flag_replaces_one_that_is_newer_than_the_script():
-    def add(parser):
-        parser.add_argument("--tf32", type=int, default=3)
-        parser.add_argument("--no-gradient-accumulation-fusion", dest="fuse", action="store_false")
-        parser.add_argument("--backend", dest="distributed_backend")
-
-    argv = f"{MINIMAL} --no-gradient-accumulation-fusion --backend mpi --no-fused-adam".split()
-    config = parse_job(argv, 1, extra_flags=add).with_flags(lr=1.0)
-    assert (config.flags()["tf32"], config.flags()["fuse"], config.flags()["distributed_backend"]) == (3, False, "mpi")
-    assert config.compute == parse("--no-fused-adam").with_flags(tf32=None).compute
-    assert config.parallel == parse("").parallel
-
-    config = parse_job([*argv, "--distributed-backend", "nccl"], 1, extra_flags=add)  # only its dest was taken
-    assert (config.flags()["distributed_backend"], config.parallel.distributed_backend) == ("mpi", "nccl")
-
-
-def test_every_flag_that_release_0_1_lacked_is_replaceable():
-    fields = FlagParser("", "", list(TOPICS.values())).fields
-    fixed = sorted(name for name, field in fields.items() if not field.metadata["replaceable"])
-    assert (len(fixed), zlib.crc32(" ".join(fixed).encode())) == (238, 2213786484), "declare it with replaceable=True"

@@ -4,11 +4,9 @@ import re
 
 import pytest
 
-from megalite.checkpoint.origin import ResolvedJob
+from megalite.config.megatron_flags import megatron_differences
 from megalite.config.parsing import parse_job
 from megalite.core.optimizer.lr_scheduler import LRScheduler
-from megalite.data.tokenizer import build_tokenizer
-from megalite.training.megatron_differences import differences
 
 BASE = """--num-layers 2 --hidden-size 16 --num-attention-heads 2 --seq-length 16 --max-position-embeddings 16 --lr 0.01
     --micro-batch-size 2 --mock-data --tokenizer-type NullTokenizer --vocab-size 127"""
@@ -26,9 +24,9 @@ def config_of(flags):
 
 def said(flags):
     config = config_of(flags)
-    tokenizer = None if config.tokenizer.tokenizer_model else build_tokenizer(config.tokenizer)
-    job = ResolvedJob(config=config, origin=None, tokenizer=tokenizer, tokenizer_files={}, vocab_size=128)
-    return "\n".join(differences(job, config.flags_without_effect))
+    pad_id = config.tokenizer.null_tokenizer_pad_id
+    job = {"vocab_size": 128, "pad_id": None if pad_id < 0 else pad_id, "checkpoint_origin": None, "resumed": False}
+    return "\n".join(megatron_differences(config, **job))
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,23 @@
-"""The table of flags that have no field, and the reference page."""
+"""The table of Megatron's flags that have no field, and the reference page."""
 
 import dataclasses
 import re
 from pathlib import Path
 
 import pytest
-from megatron.core.distributed import DistributedDataParallelConfig
-from megatron.core.optimizer import OptimizerConfig
-from megatron.core.transformer import TransformerConfig
 
 from megalite.config.flags import FlagParser
-from megalite.config.foreign import table
-from megalite.config.job import TOPICS
+from megalite.config.job import SECTIONS
+from megalite.config.megatron_flags import flag_table
 from megalite.config.reference import reference
-from tests.config.test_flags import MINIMAL, parse, problems
+from tests.support.command_lines import MINIMAL, parse, problems
 
 ROOT = Path(__file__).parents[2]
-HONOURED = set(FlagParser("", "", list(TOPICS.values())).fields)
+HONOURED = set(FlagParser("", "", list(SECTIONS.values())).fields)
 LISTED = [
-    *(flag.name for group in table().groups for flag in (*group.flags, *group.options)),
-    *table().spellings,
-    *table().forks,
+    *(flag.name for group in flag_table().groups for flag in (*group.flags, *group.options)),
+    *flag_table().spellings,
+    *flag_table().forks,
 ]
 
 
@@ -30,12 +27,12 @@ def example(flag):
 
 
 def test_a_flag_is_in_one_class_only():
-    assert not HONOURED.intersection(LISTED), "these have a field now: delete them from foreign.toml"
+    assert not HONOURED.intersection(LISTED), "these have a field now: delete them from megatron_flags.toml"
     assert len(set(LISTED)) == len(LISTED)
 
 
 def test_advice_names_only_flags_that_work():
-    known = table()
+    known = flag_table()
     advice = [*(group.instead or group.reason for group in known.groups), *known.spellings.values()]
     advice += [flag.name for group in known.groups for flag in group.unless]
     advice += [*known.forks.values(), *known.values.values(), *known.values]
@@ -44,14 +41,14 @@ def test_advice_names_only_flags_that_work():
 
 
 def test_flags_of_no_effect_are_listed_once_and_change_nothing():
-    flags = [flag for group in table().groups for flag in (group.options if group.instead else group.flags)]
+    flags = [flag for group in flag_table().groups for flag in (group.options if group.instead else group.flags)]
     config = parse(" ".join(map(example, flags * 2)))
     assert [entry.split()[0] for entry in config.flags_without_effect] == [flag.name for flag in flags]
     assert config.flags() == parse("").flags()
 
 
 def test_refused_flags_come_in_one_message_with_their_alternatives():
-    groups = [group for group in table().groups if group.instead]
+    groups = [group for group in flag_table().groups if group.instead]
     found = problems(" ".join(example(flag) for group in groups for flag in group.flags))
     for group, line in zip(groups, found, strict=True):
         assert {flag.name for flag in group.flags} <= set(re.findall(r"--[\w-]+", line))
@@ -59,13 +56,18 @@ def test_refused_flags_come_in_one_message_with_their_alternatives():
 
 
 def test_no_default_of_megatron_core_is_refused():
+    # Imported here, because it takes longer than all the other tests of this package.
+    from megatron.core.distributed import DistributedDataParallelConfig
+    from megatron.core.optimizer import OptimizerConfig
+    from megatron.core.transformer import TransformerConfig
+
     defaults = {
         "--" + field.name.replace("_", "-"): field.default
         for config in (TransformerConfig, OptimizerConfig, DistributedDataParallelConfig)
         for field in dataclasses.fields(config)
         if type(field.default) in (int, float, str) and field.default != ""
     }
-    words = [f"{name} {value}" for name, value in defaults.items() if name in table().rows]
+    words = [f"{name} {value}" for name, value in defaults.items() if name in flag_table().rows]
     assert len(parse(" ".join(words)).flags_without_effect) == len(words) > 40
 
 

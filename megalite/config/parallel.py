@@ -1,0 +1,397 @@
+"""Flags for how a step is distributed and computed: parallelism, ZeRO, the pipeline, precision and kernels.
+
+Apart from the precision, they change a result only by rounding.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from megalite.config.flags import Requirement, Section, flag
+
+SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # Megatron's names for ZeRO 0 to 3
+_MAX_LAYOUT_LENGTH = 100_000
+
+# The flags that turn every optional kernel off, and leave torch's plain operations.
+PLAIN_KERNELS = {
+    "no_compile": True,
+    "attention_backend": "unfused",
+    "use_flash_attn": False,
+    "no_gradient_accumulation_fusion": True,
+    "no_persist_layer_norm": True,
+    "no_moe_grouped_gemm": True,
+    "no_fused_adam": True,
+}
+
+EXPERTS = Requirement("--num-experts", lambda c: c.model.num_experts)
+ADAM = Requirement("--optimizer adam", lambda c: c.optimizer.optimizer == "adam")
+_TP = Requirement("tensor parallelism", lambda c: c.parallel.tensor_model_parallel_size > 1)
+_TP_1D = Requirement("1d tensor parallelism", lambda c: c.parallel.stream_cut == "tokens")
+_SP = Requirement("--sequence-parallel", lambda c: c.parallel.stream_cut == "tokens")
+_ZERO = Requirement("a --zero-stage above 0", lambda c: c.parallel.sharding_stage)
+_ZERO_3 = Requirement("--zero-stage 3", lambda c: c.parallel.sharding_stage == 3)
+_PREFETCH = Requirement("--zero-stage 3", lambda c: c.parallel.sharding_stage == 3 or c.parallel.overlap_param_gather)
+_OFFLOAD = Requirement("--optimizer-cpu-offload", lambda c: c.parallel.optimizer_cpu_offload)
+_BF16 = Requirement("--bf16", lambda c: c.compute.bf16)
+_NOT_FP64 = Requirement("a precision other than --fp64", lambda c: not c.compute.fp64)
+_FLASH = Requirement("--attention-backend auto or flash", lambda c: c.compute.asks_for_flash_attn)
+_FULL_RECOMPUTE = Requirement("full recomputation", lambda c: c.compute.recompute_granularity == "full")
+_INTERLEAVED = Requirement("an interleaved pipeline", lambda c: c.pipeline_shape.schedule == "interleaved")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelConfig(Section):
+    """Parallelism, ZeRO and offload."""
+
+    RESUME = "free"  # every layout is the same run
+
+    tensor_model_parallel_size: int = flag(1, "TP size: ranks that shard each layer's weights", at_least=1)
+    tensor_parallel_mode: str = flag("1d", "2d makes the TP group a near-square grid", choices=("1d", "2d"), needs=_TP)
+    pipeline_model_parallel_size: int = flag(1, "PP size: ranks that partition the layers", at_least=1)
+    context_parallel_size: int = flag(1, "CP size: ranks that shard each sequence", at_least=1)
+    expert_model_parallel_size: int = flag(1, "EP size: ranks that partition each layer's experts", at_least=1)
+    expert_tensor_parallel_size: int | None = flag(None, "TP size of the experts (TP)", at_least=1, needs=EXPERTS)
+    sequence_parallel: bool = flag(False, "shard activations by token over the TP group", needs=_TP_1D)
+    tp_comm_overlap: bool = flag(False, "overlap TP all-gathers and reduce-scatters with their matmuls", needs=_SP)
+    zero_stage: int | None = flag(
+        None, "ZeRO: 1 shards optimizer state, 2 also gradients, 3 also weights (0)", at_least=0, at_most=3
+    )
+    use_distributed_optimizer: bool = flag(False, "at least --zero-stage 1")
+    data_parallel_sharding_strategy: str | None = flag(None, "--zero-stage by name", choices=SHARDING_STRATEGIES)
+    use_megatron_fsdp: bool = flag(False, "--zero-stage 3, unless another stage is given")
+    num_distributed_optimizer_instances: int = flag(
+        1, "HSDP: split the DP group into this many replicas, such as nodes, and shard in each", at_least=1, needs=_ZERO
+    )
+    shard_param_fraction: float = flag(
+        1.0, "fraction of the weights that ZeRO-3 reshards after use", at_least=0, at_most=1, needs=_ZERO_3
+    )
+    keep_gathered_params: bool = flag(False, "in ZeRO-3, all-gather weights once a step, not per use", needs=_ZERO_3)
+    param_prefetch_depth: int = flag(1, "layers ahead whose weights are all-gathered", at_least=0, needs=_PREFETCH)
+    optimizer_cpu_offload: bool = flag(False, "keep master weights and optimizer state on the CPU, and step there")
+    optimizer_offload_fraction: float = flag(1.0, "fraction that is offloaded", at_least=0, at_most=1, needs=_OFFLOAD)
+    param_offload_fraction: float = flag(
+        0.0, "fraction of ZeRO-3's weight shards that stay on the CPU, with their state", at_least=0, at_most=1
+    )
+    overlap_grad_reduce: bool = flag(False, "overlap each layer's gradient reduction with backward")
+    grad_reduce_in_bf16: bool = flag(False, "accumulate and reduce gradients in bf16", needs=_BF16, resume="listed")
+    overlap_param_gather: bool = flag(False, "overlap the all-gather of each layer's updated weights with forward")
+    check_weight_hash_across_dp_replicas_interval: int | None = flag(
+        None, "steps between comparisons of all replicas of each weight (only before saves)", at_least=1
+    )
+    distributed_timeout_minutes: float = flag(10.0, "longest wait for another rank", above=0)
+    distributed_backend: str | None = flag(
+        None, "only checked: GPUs use nccl, and CPUs gloo", choices=("nccl", "gloo"), replaceable=True
+    )
+
+    @property
+    def model_ranks(self) -> int:
+        """TP x CP x PP: the number of ranks that work on one microbatch."""
+        return self.tensor_model_parallel_size * self.context_parallel_size * self.pipeline_model_parallel_size
+
+    @property
+    def instances(self) -> int:
+        """The number of HSDP replicas."""
+        return self.num_distributed_optimizer_instances if self.sharding_stage else 1
+
+    @property
+    def sharding_stage(self) -> int:
+        """The ZeRO stage, from whichever flag names it."""
+        if self.zero_stage is not None:
+            return self.zero_stage
+        if self.data_parallel_sharding_strategy is not None:
+            return SHARDING_STRATEGIES.index(self.data_parallel_sharding_strategy)
+        if self.use_megatron_fsdp:
+            return 3
+        return 1 if self.use_distributed_optimizer else 0
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The TP group as (rows, columns). Rows shard the batch and columns the heads. 1D TP has one row."""
+        size = self.tensor_model_parallel_size
+        max_rows = math.isqrt(size) if self.tensor_parallel_mode == "2d" else 1
+        rows = max(rows for rows in range(1, max_rows + 1) if size % rows == 0)
+        return rows, size // rows
+
+    @property
+    def stream_cut(self) -> Literal["nothing", "tokens", "features"]:
+        """How TP shards the activations between layers: not at all, by token (SP), or by hidden feature (2D)."""
+        if self.tensor_model_parallel_size == 1:
+            return "nothing"
+        if self.tensor_parallel_mode == "2d":
+            return "features"
+        return "tokens" if self.sequence_parallel else "nothing"
+
+    def problems(self) -> Iterator[str]:
+        stage = self.sharding_stage
+        strategy = self.data_parallel_sharding_strategy
+        if strategy and SHARDING_STRATEGIES[stage] != strategy:
+            yield f"--zero-stage {stage} contradicts --data-parallel-sharding-strategy {strategy}; drop one"
+        if self.use_distributed_optimizer and self.zero_stage == 0:
+            yield "--zero-stage 0 contradicts --use-distributed-optimizer; drop one"
+        if self.overlap_param_gather and not stage:
+            yield "--overlap-param-gather needs --use-distributed-optimizer: without it no weights are all-gathered"
+        if self.param_offload_fraction and stage != 3:
+            yield "--param-offload-fraction needs --zero-stage 3: in other stages the weights stay on the device"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeConfig(Section):
+    """Precision, kernels and activation checkpointing."""
+
+    RESUME = "free"
+
+    bf16: bool = flag(False, "bfloat16 weights and activations; fp32 master weights and gradients", resume="listed")
+    fp16: bool = flag(False, "float16 weights and activations, with loss scaling", resume="listed")
+    fp64: bool = flag(False, "float64 throughout, to compare layouts", resume="listed")
+    tf32: bool | None = flag(  # None if a script has its own --tf32
+        False,
+        "on a GPU, run fp32 matmuls in TF32, the routers' too",
+        needs=_NOT_FP64,
+        resume="listed",
+        replaceable=True,
+    )
+    no_compile: bool = flag(False, "run norms, activations, dropout, RoPE and the loss without torch.compile")
+    use_flash_attn: bool = flag(False, "expect the flash-attn package, and say so if it cannot be used", needs=_FLASH)
+    attention_backend: str = flag(
+        "auto",
+        "auto prefers flash-attn; flash also rules out cuDNN; fused is torch's SDPA; unfused and local are matmuls",
+        choices=("auto", "flash", "fused", "unfused", "local"),
+    )
+    no_gradient_accumulation_fusion: bool = flag(False, "do not fuse wgrad with its accumulation", replaceable=True)
+    no_persist_layer_norm: bool = flag(False, "do not use apex's fused norms", replaceable=True)
+    no_moe_grouped_gemm: bool = flag(False, "run one GEMM per expert, no grouped one", needs=EXPERTS, replaceable=True)
+    no_fused_adam: bool = flag(False, "do not use apex's or torch's fused Adam", needs=ADAM, replaceable=True)
+    deterministic_mode: bool = flag(
+        False, "on a GPU: bitwise repeatable runs, and layout-independent attention dropout"
+    )
+    recompute_granularity: str | None = flag(
+        None, "activation checkpointing of whole blocks, or only of --recompute-modules", choices=("full", "selective")
+    )
+    recompute_activations: bool = flag(False, "same as --recompute-granularity selective")
+    recompute_modules: tuple[str, ...] = flag(
+        ("core_attn",),
+        "modules that selective activation checkpointing recomputes",
+        choices=("core_attn", "mlp", "moe"),
+        needs=[
+            Requirement("selective recomputation", lambda c: c.compute.recomputed_modules),
+            Requirement("--num-experts", lambda c: c.model.num_experts or c.compute.recompute_modules != ("moe",)),
+        ],
+    )
+    recompute_method: str = flag(
+        "uniform",
+        "uniform checkpoints every N blocks together; block checkpoints only the first N of each pipeline stage",
+        choices=("uniform", "block"),
+        needs=_FULL_RECOMPUTE,
+    )
+    recompute_num_layers: int = flag(1, "the N of --recompute-method", at_least=1, needs=_FULL_RECOMPUTE)
+
+    @property
+    def precision(self) -> str:
+        """The name of the torch dtype of weights and activations."""
+        if self.fp64:
+            return "float64"
+        if self.bf16:
+            return "bfloat16"
+        return "float16" if self.fp16 else "float32"
+
+    @property
+    def asks_for_flash_attn(self) -> bool:
+        """As in Megatron Core, an explicit --attention-backend wins over --use-flash-attn."""
+        return self.attention_backend == "flash" or (self.use_flash_attn and self.attention_backend == "auto")
+
+    @property
+    def recomputed_modules(self) -> tuple[str, ...]:
+        selective = self.recompute_activations or self.recompute_granularity == "selective"
+        return self.recompute_modules if selective else ()
+
+    def problems(self) -> Iterator[str]:
+        if [self.bf16, self.fp16, self.fp64].count(True) > 1:
+            yield "give at most one of --bf16, --fp16 and --fp64"
+        if self.recompute_activations and self.recompute_granularity == "full":
+            yield "--recompute-activations means selective recomputation; drop it or --recompute-granularity full"
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The shape of a pipeline: each of its `ranks` holds `chunks` virtual pipeline stages."""
+
+    schedule: str = "1f1b"
+    ranks: int = 1
+    chunks: int = 1
+    group: int | None = None  # microbatches that an interleaved rank runs through one chunk before the next chunk
+
+    @property
+    def stage_ranks(self) -> list[int]:
+        """The PP rank of each stage. ZB-V goes down the ranks and back up, and the other schedules loop."""
+        ranks = list(range(self.ranks))
+        return ranks + ranks[::-1] if self.schedule == "zb-v" else ranks * self.chunks
+
+    @property
+    def splits_backward(self) -> bool:
+        """Whether backward is split into dgrad and wgrad, as in the zero-bubble schedules."""
+        return self.schedule in ("zb-h1", "zb-v")
+
+    def __str__(self) -> str:
+        return f"{self.schedule} with {self.chunks} stages on each rank" if self.chunks > 1 else self.schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineConfig(Section):
+    """Pipeline schedule and stages."""
+
+    RESUME = "free"
+
+    pipeline_schedule: str | None = flag(
+        None,
+        "zb-h1 and zb-v are the zero-bubble schedules (1f1b; interleaved with virtual stages)",
+        choices=("1f1b", "interleaved", "zb-h1", "zb-v"),
+    )
+    num_layers_per_virtual_pipeline_stage: int | None = flag(None, "layers in each virtual pipeline stage", at_least=1)
+    num_virtual_stages_per_pipeline_rank: int | None = flag(None, "virtual pipeline stages on each rank", at_least=1)
+    microbatch_group_size_per_virtual_pipeline_stage: int | None = flag(
+        None, "microbatches that a rank runs on one virtual stage before the next (PP)", at_least=1, needs=_INTERLEAVED
+    )
+    decoder_first_pipeline_num_layers: int | None = flag(None, "layers on the first PP rank", at_least=0)
+    decoder_last_pipeline_num_layers: int | None = flag(None, "layers on the last PP rank", at_least=0)
+    account_for_embedding_in_pipeline_split: bool = flag(
+        False, "count the embedding as a layer", aliases=("--standalone-embedding-stage",)
+    )
+    account_for_loss_in_pipeline_split: bool = flag(False, "count the output head as a layer")
+    balance_pipeline_stages: bool = flag(False, "count the output head as the layers that it equals in FLOPs")
+    pipeline_model_parallel_layout: str | None = flag(None, "each stage's layers, as in Et*3|(tt|)*6,tL")
+
+    def shape(self, ranks: int, layers: int) -> Pipeline:
+        if ranks == 1:
+            return Pipeline()
+        chunks = self.num_virtual_stages_per_pipeline_rank
+        if self.pipeline_model_parallel_layout:
+            chunks = len(_parse_layout(self.pipeline_model_parallel_layout)) // ranks
+        elif self.num_layers_per_virtual_pipeline_stage:
+            chunks = self._counted_layers(layers) // (ranks * self.num_layers_per_virtual_pipeline_stage)
+        if not chunks:
+            chunks = 2 if self.pipeline_schedule in ("interleaved", "zb-v") else 1
+        schedule = "interleaved" if chunks > 1 else "1f1b"
+        if self.pipeline_schedule in ("zb-h1", "zb-v"):
+            schedule = self.pipeline_schedule
+        return Pipeline(schedule, ranks, chunks, self.microbatch_group_size_per_virtual_pipeline_stage)
+
+    def layer_counts(self, pipeline: Pipeline, layers: int, head_in_layers: float = 0) -> list[int]:
+        """Return the number of layers on each stage. The output head has the FLOPs of `head_in_layers` layers."""
+        if len(pipeline.stage_ranks) == 1:
+            return [layers]
+        if self.pipeline_model_parallel_layout:
+            return _parse_layout(self.pipeline_model_parallel_layout)
+        return list(_assign_layers(self, pipeline, layers, head_in_layers))
+
+    def _counted_layers(self, layers: int) -> int:
+        """Return `layers`, plus the embedding and the head where the flags count them as layers."""
+        counted_ends = [self.account_for_embedding_in_pipeline_split, self.account_for_loss_in_pipeline_split]
+        return layers + counted_ends.count(True)
+
+    def problems(self) -> Iterator[str]:
+        layout = self.pipeline_model_parallel_layout
+        if layout is not None:
+            if not _parse_layout(layout):
+                yield "--pipeline-model-parallel-layout: expected E, a t for each layer, and L, with | between stages"
+            end_counts = (self.decoder_first_pipeline_num_layers, self.decoder_last_pipeline_num_layers)
+            if end_counts != (None, None) or self._counted_layers(0) or self.balance_pipeline_stages:
+                yield "--pipeline-model-parallel-layout places every layer; drop the other flags that assign layers"
+        virtual_flags = (self.num_layers_per_virtual_pipeline_stage, self.num_virtual_stages_per_pipeline_rank, layout)
+        if len([value for value in virtual_flags if value]) > 1:
+            yield (
+                "give one of --num-layers-per-virtual-pipeline-stage, --num-virtual-stages-per-pipeline-rank "
+                "and --pipeline-model-parallel-layout"
+            )
+
+    def fit_problems(self, ranks: int, layers: int) -> Iterator[str]:
+        """Yield the reasons why these flags do not fit the PP size and the number of layers."""
+        if ranks == 1 or any(self.problems()):
+            return
+        pipeline = self.shape(ranks, layers)
+        counts = self.layer_counts(pipeline, layers)
+        pp_flag = f"--pipeline-model-parallel-size {ranks}"
+        per_stage = self.num_layers_per_virtual_pipeline_stage
+        fixed_chunks = {"1f1b": 1, "zb-h1": 1, "zb-v": 2}.get(self.pipeline_schedule or "")
+        if per_stage and self._counted_layers(layers) % (ranks * per_stage):
+            yield (
+                f"{pp_flag} x --num-layers-per-virtual-pipeline-stage {per_stage} does not divide "
+                f"{self._counted_layers(layers)} layers; give --num-virtual-stages-per-pipeline-rank instead"
+            )
+        elif fixed_chunks and pipeline.chunks != fixed_chunks:
+            yield (
+                f"--pipeline-schedule {self.pipeline_schedule} puts {fixed_chunks} on each rank, but the flags for "
+                f"virtual stages ask for {pipeline.chunks} stages; drop them or it"
+            )
+        elif len(counts) != ranks * pipeline.chunks:
+            yield f"--pipeline-model-parallel-layout has {len(counts)} stages, which {pp_flag} does not divide"
+        elif sum(counts) != layers:
+            cause = "--decoder-first-pipeline-num-layers and --decoder-last-pipeline-num-layers place"
+            if self.pipeline_model_parallel_layout:
+                cause = "--pipeline-model-parallel-layout places"
+            yield f"{cause} {'more' if sum(counts) > layers else 'fewer'} layers than --num-layers {layers}"
+        elif 0 in counts[1:-1]:
+            yield f"{pp_flag} ({pipeline}) leaves a stage empty with --num-layers {layers}"
+        if pipeline.schedule == "interleaved" and pipeline.group and pipeline.group < ranks:
+            yield f"--microbatch-group-size-per-virtual-pipeline-stage must be at least {pp_flag}"
+
+
+@functools.lru_cache(maxsize=1024)  # the planner asks for the same few many times
+def _assign_layers(config: PipelineConfig, pipeline: Pipeline, layers: int, head_in_layers: float) -> tuple[int, ...]:
+    """Assign layers to stages greedily: each goes to the least loaded stage of the least loaded rank."""
+    rank_of = pipeline.stage_ranks
+    last = len(rank_of) - 1
+    counts = [0] * len(rank_of)
+    stage_load = [0.0] * len(rank_of)  # in layers, with the embedding and the head where they count
+    rank_load = [0.0] * pipeline.ranks
+
+    def add_load(stage: int, load: float) -> None:
+        stage_load[stage] += load
+        rank_load[rank_of[stage]] += load
+
+    def priority(stage: int) -> tuple[float, ...]:
+        # The lowest comes first, and no middle stage may stay empty. Ties avoid the last stage, which has the head,
+        # and then prefer later stages, which hold fewer activations.
+        may_wait = counts[stage] > 0 or stage in (0, last)
+        return may_wait, rank_load[rank_of[stage]], stage_load[stage], stage == last, -stage
+
+    def assign(count: int, stages: list[int]) -> None:
+        for _ in range(count):
+            stage = min(stages, key=priority)
+            counts[stage] += 1
+            add_load(stage, 1)
+
+    if config.account_for_embedding_in_pipeline_split:
+        add_load(0, 1)
+    if config.balance_pipeline_stages:
+        add_load(last, head_in_layers)
+    elif config.account_for_loss_in_pipeline_split:
+        add_load(last, 1)
+
+    open_stages = list(range(len(rank_of)))
+    fixed_counts = {0: config.decoder_first_pipeline_num_layers, last: config.decoder_last_pipeline_num_layers}
+    for end, count in fixed_counts.items():
+        if count is None:
+            continue
+        stages = [stage for stage in open_stages if rank_of[stage] == rank_of[end]]
+        if pipeline.schedule == "zb-v":  # both ends are on one rank, so the count is that of the end stage alone
+            stages = [end]
+        assign(min(count, layers + 1), stages)  # one too many is enough for `fit_problems` to refuse it
+        open_stages = [stage for stage in open_stages if stage not in stages]
+    if open_stages:
+        assign(layers - sum(counts), open_stages)
+    return tuple(counts)
+
+
+def _parse_layout(text: str) -> list[int]:
+    """Return the number of layers on each stage, or [] for a bad layout. `*N` repeats a letter or a bracketed part."""
+    text = re.sub(r"[,\s]", "", text)
+    while len(text) < _MAX_LAYOUT_LENGTH:
+        match = re.search(r"(?:\(([^()]*)\)|([^()*\d]))\*(\d{1,4})(?!\d)", text)
+        if not match:
+            break
+        bracketed, letter, repeats = match.groups(default="")
+        text = text[: match.start()] + (bracketed or letter) * int(repeats) + text[match.end() :]
+    return [stage.count("t") for stage in text.split("|")] if re.fullmatch(r"E[t|]*L", text) else []
