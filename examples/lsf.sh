@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Trains until the run is finished, through as many time limits as that takes:
+# Trains until the run is finished, requeueing the job at each time limit:
 #   FOLDER=checkpoints COMMAND="examples/recipes/gpt3_1.3b.sh FLAGS" bsub < examples/lsf.sh
-# FOLDER gets the checkpoints and the log, and all hosts must see it. COMMAND is that of one rank. -n counts hosts.
+# FOLDER gets the checkpoints and the log, and all hosts must see it. COMMAND runs one rank. -n counts hosts.
 #BSUB -J megalite
 #BSUB -n 4
 #BSUB -R "span[ptile=1]"
@@ -28,7 +28,7 @@ exec >>"$folder/log" 2>&1 # LSF drops the output of a job that it requeues
 rm -f "$folder/exit"
 : >"$folder/status" # not removed, or NFS could go on saying that it is missing
 
-# LSF warns every process of the job. All but this shell ignore SIGURG, and the ranks learn of it from a file.
+# LSF warns every process of the job. All but this shell ignore SIGURG, and the ranks learn of it from the exit file.
 warned=false
 trap 'warned=true; touch "$folder/exit"' URG
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains until the run is finished, through as many time limits as that takes:
+# Trains until the run is finished, requeueing the job at each time limit:
 #   sbatch --nodes 4 --gpus-per-node 8 --time 4:00:00 examples/slurm.sh FOLDER examples/recipes/gpt3_1.3b.sh FLAGS
 # FOLDER gets the checkpoints, and all nodes must see it. The rest is the command of one rank, as words or as one string.
 #SBATCH --job-name=megalite
@@ -25,11 +25,11 @@ mkdir -p "$folder"
 rm -f "$folder/exit"
 : >"$folder/status" # not removed, or NFS could go on saying that it is missing
 
-# The warning comes to this shell alone, and reaches the ranks as a file. Passed on as a signal, it would have to get
-# through torchrun, which kills the ranks 30 s later, saved or not.
+# SLURM's time-limit warning (USR1) comes only to this shell, which tells the ranks through the exit file. A signal
+# would have to pass through torchrun, which kills the ranks 30 s later, saved or not.
 warned=false
 trap 'warned=true; touch "$folder/exit"' USR1
-# Pre-emption and scancel signal torchrun themselves. Give the save the time that SLURM allows,
+# Preemption and scancel signal torchrun themselves. Give the save the time that SLURM allows,
 # if this torchrun has --shutdown-timeout. An older one allows 30 s.
 trap : TERM
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600
@@ -66,11 +66,11 @@ case $status in
         ;;
 esac
 
-# Before 24.05, SLURM does not requeue a pre-empted job that ends within its GraceTime.
+# Before 24.05, SLURM does not requeue a preempted job that ends within its GraceTime.
 if [[ $record =~ PreemptTime=[0-9] ]]; then requeue "it was pre-empted"; fi
 if [[ $status == stopped:* || $code == 0 ]]; then exit "$code"; fi
 
-# Failures are counted for each checkpoint, so a run that makes progress gets its retries anew.
+# Failures are counted for each checkpoint, so a run that makes progress gets new retries.
 attempt="job $SLURM_JOB_ID at iteration $(cat "$folder/latest_checkpointed_iteration.txt" 2>/dev/null || echo 0)"
 echo "$attempt" >>"$folder/failures"
 failures=$(grep --count --line-regexp --fixed-strings "$attempt" "$folder/failures")

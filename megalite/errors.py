@@ -1,4 +1,4 @@
-"""Errors that a user can fix, and how a command reports them."""
+"""Errors that a user can fix, and how a command reports them: one message, a failing exit status, no traceback."""
 
 import os
 import sys
@@ -6,96 +6,84 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from megalite import launcher_env
+from megalite.launcher_env import under_launcher  # noqa: F401  # SHIM
 from megalite.streams import flush_or_discard, open_closed_streams
 
-LAUNCHER = "MEGALITE_LAUNCHER"  # the variable that names a launcher other than torchrun
-
-Report = Callable[[str], None]  # takes a line for the user
+Report = Callable[[str], None]  # logs one line for the user
 
 
 class UserError(Exception):
-    """Bad flags, files or surroundings. The message names the cause and, where there is one, a fix."""
+    """A flag, a file or the environment is wrong. The message names the cause and, where there is one, a fix."""
 
 
 class PeerError(UserError):
-    """Communication failed. Usually another rank has ended, and that rank knows the cause."""
+    """Communication failed. Usually another rank has exited, and that rank knows the cause."""
 
 
-def describe(error: OSError) -> str:
-    return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+class CorruptCheckpointError(UserError):
+    """A checkpoint's file is missing or damaged. An earlier checkpoint may still load."""
+
+
+def error_message(error: BaseException) -> str:
+    """Return the error's text, which for a file error is "PATH: reason"."""
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
+describe = explain = error_message  # SHIM
 
 
 def some_of(names: Sequence[str], most: int = 3) -> str:
-    """For a message: "a, b, c and 7 more"."""
+    """Shorten a list for a message, as in "a, b, c and 7 more"."""
     text = ", ".join(names[:most])
     if len(names) > most:
         text += f" and {len(names) - most:,} more"
     return text
 
 
-def under_launcher() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ or LAUNCHER in os.environ
-
-
 @contextmanager
 def reported_errors() -> Iterator[None]:
-    """Turn the errors of a command into one message and a failing exit status."""
+    """Turn the errors of a command into one message and a failing exit status. A bug keeps its traceback."""
     open_closed_streams()
     try:
-        with _flushed_output():
+        # Flush here, because a write that fails during the interpreter's exit is printed as an exception.
+        try:
             yield
-    except UserError as error:
-        _fail(str(error), second_hand=isinstance(error, PeerError))
-    except BrokenPipeError:  # the reader of our output has left, as `head` does
-        os._exit(141)
-    except OSError as error:
-        _fail(describe(error))
-    except KeyboardInterrupt:
-        _fail("interrupted", status=130)
-    except Exception as error:
-        if not _follows_ctrl_c(error):
+        except SystemExit:  # as after --help
+            sys.stdout.flush()
             raise
-        _fail("interrupted", status=130)
-
-
-@contextmanager
-def _flushed_output() -> Iterator[None]:
-    """Left to the interpreter's exit, a failure to write would be printed as an exception."""
-    try:
-        yield
-    except SystemExit:  # as after --help
         sys.stdout.flush()
-        raise
-    sys.stdout.flush()
+    except BrokenPipeError:  # the reader of stdout has exited, as `head` does
+        os._exit(141)
+    except (UserError, OSError) as error:
+        _exit_with_message(error_message(error), status=1, peer_failed=isinstance(error, PeerError))
+    except (KeyboardInterrupt, Exception) as error:
+        if not _caused_by_ctrl_c(error):
+            raise
+        _exit_with_message("interrupted", status=130)
 
 
-def _follows_ctrl_c(error: BaseException | None) -> bool:
-    """An import or a compilation may turn an interrupt into an error of its own."""
+def _caused_by_ctrl_c(error: BaseException | None) -> bool:
+    """Search the chain of exceptions, since an import or a compilation may wrap a KeyboardInterrupt."""
     while error is not None and not isinstance(error, KeyboardInterrupt):
         error = error.__context__
     return error is not None
 
 
-def _fail(message: str, *, status: int = 1, second_hand: bool = False) -> None:
-    if under_launcher():
-        # A launcher ends every rank as soon as one exits. Ranks take turns, so a node prints one message
-        # whether all of its ranks met the error or only one did.
-        turn = int(os.environ.get("LOCAL_RANK", 0))
-        if second_hand:
-            turn += int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+def _exit_with_message(message: str, *, status: int, peer_failed: bool = False) -> None:
+    if launcher_env.under_launcher():
+        # A launcher kills every rank as soon as one exits. Ranks take turns, so a node prints one message whether
+        # all of its ranks hit the error or only one did. Ranks that only lost a peer go last.
+        turn = launcher_env.local_rank()
+        if peer_failed:
+            turn += launcher_env.local_world_size()
         time.sleep(2 * turn)
     flush_or_discard(sys.stdout)
     with suppress(OSError):
-        sys.stderr.write(f"megalite: error: {message}\n")  # one write
+        sys.stderr.write(f"megalite: error: {message}\n")  # one write, so that ranks do not interleave
     flush_or_discard(sys.stderr)
-    if under_launcher():
-        os._exit(status)  # an orderly exit could wait for ranks that are stuck in a collective
+    if launcher_env.under_launcher():
+        os._exit(status)  # a normal exit could wait for ranks that are stuck in a collective
     sys.exit(status)
-
-
-class CorruptCheckpointError(UserError):
-    """A checkpoint's file is missing, or is not what was written. An earlier checkpoint may serve."""
-
-
-def explain(error: BaseException) -> str:
-    return describe(error) if isinstance(error, OSError) else str(error)

@@ -1,4 +1,4 @@
-"""Standard output and error that are closed, have lost their reader, or lie on a full disk."""
+"""Writing to stdout and stderr, which may be closed, a broken pipe, or a file on a full disk."""
 
 import os
 import sys
@@ -7,11 +7,20 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from typing import Any, TextIO, cast
 
 
-def open_closed_streams() -> None:
-    """Put /dev/null on each of descriptors 0 to 2 that is closed.
+def print_line(line: str) -> None:
+    """Print with one write, so that the lines of different ranks do not interleave."""
+    sys.stdout.write(line + "\n")
+    sys.stdout.flush()
 
-    Otherwise the next file to be opened would take that number, and what a C library prints would land in it.
-    """
+
+def write_to_stderr(text: str) -> None:
+    """Write without taking a lock or raising an error, as a signal handler or the watchdog must."""
+    with suppress(OSError):
+        os.write(2, text.encode(errors="replace"))
+
+
+def open_closed_streams() -> None:
+    """Open /dev/null on any closed descriptor from 0 to 2, or a file would get it and a C library's output with it."""
     descriptor = os.open(os.devnull, os.O_RDWR)  # always the lowest number that is free
     while descriptor <= 2:
         os.set_inheritable(descriptor, True)
@@ -22,14 +31,8 @@ def open_closed_streams() -> None:
             setattr(sys, name, open(os.devnull, "w", errors="replace"))  # noqa: SIM115
 
 
-def write_to_stderr(text: str) -> None:
-    """One write that takes no lock and never fails, so a signal handler may call it."""
-    with suppress(OSError):
-        os.write(2, text.encode(errors="replace"))
-
-
 def flush_or_discard(stream: TextIO) -> None:
-    """If it cannot be written, redirect it to /dev/null. Python would fail on it again as it exits."""
+    """Flush the stream. If that fails, redirect it to /dev/null, or Python would fail on it again at exit."""
     try:
         stream.flush()
     except OSError:
@@ -40,7 +43,7 @@ def flush_or_discard(stream: TextIO) -> None:
 
 @contextmanager
 def dropping_failed_writes(on_stdout_error: Callable[[OSError], None]) -> Iterator[None]:
-    """Within this, no `print` raises an `OSError`, whoever calls it."""
+    """Keep every `print` in this context, a user's too, from raising an `OSError`."""
     stdout = cast(TextIO, _LossyStream(sys.stdout, on_stdout_error))
     stderr = cast(TextIO, _LossyStream(sys.stderr, lambda error: None))
     try:
@@ -52,10 +55,11 @@ def dropping_failed_writes(on_stdout_error: Callable[[OSError], None]) -> Iterat
 
 
 class _LossyStream:
-    """Every write is tried, so a log goes on once its disk has room again."""
+    """A stream that passes its errors to a callback. It tries every write, so a log resumes once its disk has room."""
 
     def __init__(self, stream: TextIO, on_error: Callable[[OSError], None]) -> None:
-        self._stream, self._on_error = stream, on_error
+        self._stream = stream
+        self._on_error = on_error
 
     def write(self, text: str) -> int:
         try:
@@ -72,9 +76,3 @@ class _LossyStream:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
-
-
-def print_line(line: str) -> None:
-    """Print with one write, so that ranks do not cut into each other's lines."""
-    sys.stdout.write(line + "\n")
-    sys.stdout.flush()

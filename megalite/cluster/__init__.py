@@ -1,1 +1,1 @@
-"""From a process that a launcher started to a connected rank: devices, rendezvous, signals and the watchdog."""
+"""Running on a cluster: launchers, devices, rendezvous, signals and hang detection."""

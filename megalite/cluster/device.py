@@ -1,4 +1,4 @@
-"""A rank's device. A job that was given GPUs runs on them or not at all."""
+"""Device selection. A job that was allocated GPUs and cannot use them fails, and does not fall back to the CPU."""
 
 import os
 import re
@@ -10,61 +10,63 @@ from pathlib import Path
 
 import torch
 
-from megalite.errors import LAUNCHER, UserError
+from megalite import launcher_env
+from megalite.errors import UserError
+from megalite.launcher_env import local_rank  # noqa: F401  # SHIM
 
-_ASK_FOR_CPU = 'set CUDA_VISIBLE_DEVICES="" to run on the CPU'
+_CPU_HINT = 'set CUDA_VISIBLE_DEVICES="" to run on the CPU'
 _DEVICE_FILES = Path("/dev")
-# How SLURM, LSF and NVIDIA's containers say that a job has GPUs, with the values that say it has none.
-_GRANTS = {
+# The variables by which SLURM, LSF and NVIDIA's containers allocate GPUs, each with the values that mean "no GPU".
+_GPU_VARIABLES = {
     "SLURM_STEP_GPUS": ("",),
     "SLURM_JOB_GPUS": ("",),
     "SLURM_GPUS_ON_NODE": ("", "0"),
     "CUDA_VISIBLE_DEVICES_ORIG": ("",),
     "NVIDIA_VISIBLE_DEVICES": ("", "none", "void"),
 }
-
-
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first key that occurs in the device's name applies.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "A800": 312}
 
 
 def choose_device() -> torch.device:
+    """Return this rank's GPU, ready for use, or the CPU if there is no GPU."""
     if not has_gpus():
         return torch.device("cpu")
-    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-    # With no LOCAL_RANK, the ranks were started by hand, and are taken to fill one node after another.
-    index = local_rank() if "LOCAL_RANK" in os.environ else int(os.environ.get("RANK", 0)) % gpus
-    if gpus == 1 and LAUNCHER in os.environ and "CUDA_VISIBLE_DEVICES" in os.environ:
-        ranks, index = 1, 0  # as with srun --gpus-per-task 1, each rank sees only its own
-    if max(ranks, index + 1) > gpus:
+    num_gpus = torch.cuda.device_count()
+    if num_gpus == 1 and launcher_env.LAUNCHER_VARIABLE in os.environ and "CUDA_VISIBLE_DEVICES" in os.environ:
+        return open_gpu(0)  # as with srun --gpus-per-task 1, each rank sees only its own GPU
+    # Ranks without LOCAL_RANK were started by hand, and are assumed to fill one node after another.
+    index = launcher_env.local_rank(default=launcher_env.rank() % num_gpus)
+    if index >= num_gpus or launcher_env.local_world_size() > num_gpus:
         raise UserError(
-            f"this node has {gpus} GPUs, and NCCL needs one for each rank; start fewer on a node, or {_ASK_FOR_CPU}"
+            f"this node has {num_gpus} GPUs, and NCCL needs one for each rank; start fewer on a node, or {_CPU_HINT}"
         )
     return open_gpu(index)
 
 
 def has_gpus() -> bool:
-    """It is an error if the job was given some, and a CUDA build of torch cannot use them. It opens no context."""
+    """Return whether CUDA works, without creating a context. Raise if the job has GPUs that a CUDA build cannot use."""
     with warnings.catch_warnings(action="ignore"):  # torch warns of the cause, which the error below gives
         if torch.cuda.is_available():
             return True
-        if torch.backends.cuda.is_built() and (grant := _given_gpus()):
-            try:
-                torch.cuda.init()
-            except RuntimeError as error:
-                raise _cannot_start(f"the job has GPUs ({grant}), but CUDA does not start", error) from None
-            return True
-    return False
+        allocation = _gpu_allocation()
+        if not allocation or not torch.backends.cuda.is_built():
+            return False
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            raise _cuda_error(f"the job has GPUs ({allocation}), but CUDA does not start", error) from None
+        return True
 
 
 def open_gpu(index: int) -> torch.device:
-    """Make it this thread's device, and run a kernel: a GPU that is busy or broken is still counted."""
+    """Set the current device and run a kernel on it, because `device_count` includes busy and broken GPUs."""
     device = torch.device("cuda", index)
     try:
         torch.cuda.set_device(device)
         torch.ones(1, device=device).item()
     except RuntimeError as error:
-        raise _cannot_start(f"GPU {index} does not start", error) from None
+        raise _cuda_error(f"GPU {index} does not start", error) from None
     return device
 
 
@@ -72,55 +74,57 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """Return the device's peak FLOP/s, for MFU, or None if it is not known."""
+    if dtype.itemsize == 2:
+        for model, tflops in _PEAK_TFLOPS.items():
+            if model in device_name(device):
+                return tflops * 1e12
+    return None
+
+
 def device_notices(device: torch.device, wanted_backend: str | None) -> Iterator[str]:
+    """Yield warnings about a device or a backend that the user may not expect."""
+    allocation = _gpu_allocation()
     if device.type == "cuda":
         if wanted_backend == "gloo":
-            yield f"warning: GPUs use NCCL in spite of --distributed-backend gloo; {_ASK_FOR_CPU}"
+            yield f"warning: GPUs use NCCL in spite of --distributed-backend gloo; {_CPU_HINT}"
         if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
             yield (
                 "CUDA_DEVICE_MAX_CONNECTIONS=1 is not needed here. It puts all streams in one queue, where sharding's "
                 "collectives and offload's copies can hold up compute; unset it"
             )
-    elif grant := _given_gpus():
-        yield f"warning: THIS JOB RUNS ON THE CPU although it has GPUs ({grant}): torch {torch.__version__} has no CUDA"
+    elif allocation:
+        cause = f"torch {torch.__version__} has no CUDA"
+        yield f"warning: THIS JOB RUNS ON THE CPU although it has GPUs ({allocation}): {cause}"
     elif wanted_backend == "nccl":
         yield "warning: THIS JOB RUNS ON THE CPU, over gloo, in spite of --distributed-backend nccl: it sees no GPU"
 
 
 def warn_of_unused_gpus(device: torch.device) -> None:
-    """For the entry points that print no `device_notices` of their own."""
-    if device.type == "cpu" and local_rank() == 0:
+    """Warn once per node if its GPUs stay idle. This is for the entry points that do not log `device_notices`."""
+    if device.type == "cpu" and launcher_env.local_rank() == 0:
         for notice in device_notices(device, None):
             print(notice, file=sys.stderr)
 
 
-def _given_gpus() -> str | None:
-    """What shows that this process was given a GPU, if anything does."""
+def _gpu_allocation() -> str | None:
+    """Return the variable or the device file that shows that this process was allocated a GPU, if any does."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None:  # CUDA reads the list up to its first entry that is neither an index nor a UUID
         return f"CUDA_VISIBLE_DEVICES={visible}" if re.match(r"\s*(\d|GPU-|MIG-)", visible) else None
-    for name, none in _GRANTS.items():
-        if os.environ.get(name, "") not in none:
+    for name, no_gpu_values in _GPU_VARIABLES.items():
+        if os.environ.get(name, "") not in no_gpu_values:
             return f"{name}={os.environ[name]}"
-    # A scheduler's control group denies access to the GPUs of other jobs.
-    files = (path for path in sorted(_DEVICE_FILES.glob("nvidia[0-9]*")) if os.access(path, os.R_OK | os.W_OK))
-    return next(map(str, files), None)
+    for path in sorted(_DEVICE_FILES.glob("nvidia[0-9]*")):
+        if os.access(path, os.R_OK | os.W_OK):  # a scheduler's cgroup denies access to the GPUs of other jobs
+            return str(path)
+    return None
 
 
-def _cannot_start(what: str, error: RuntimeError) -> UserError:
+def _cuda_error(what: str, error: RuntimeError) -> UserError:
     reason = str(error).strip().splitlines()[0]  # torch's later lines are advice on debugging kernels
     return UserError(
         f"on {socket.gethostname()}, {what}: {reason}\n"
-        f"Check the node's driver, and that a container was started with its GPUs; or {_ASK_FOR_CPU}"
+        f"Check the node's driver, and that a container was started with its GPUs; or {_CPU_HINT}"
     )
-
-
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that the device's name contains applies.
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "A800": 312}
-
-
-def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
-    if device.type != "cuda" or dtype.itemsize != 2:
-        return None
-    name = torch.cuda.get_device_name(device)
-    return next((tflops * 1e12 for model, tflops in _PEAK_TFLOPS.items() if model in name), None)

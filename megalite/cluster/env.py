@@ -1,4 +1,7 @@
-"""Translates what srun, mpirun and LSF tell a process into torchrun's variables, which the rest of the code reads."""
+"""Launcher detection: translates the environment variables of srun, mpirun, jsrun and blaunch into torchrun's.
+
+The rest of the package reads only torchrun's variables, through `megalite.launcher_env`.
+"""
 
 import os
 import re
@@ -8,132 +11,139 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megalite.config.command_line import split_phrases
-from megalite.errors import LAUNCHER, UserError
+from megalite.errors import UserError
+from megalite.launcher_env import LAUNCHER_VARIABLE
 
 LOCAL_RANK_FLAGS = ("--local-rank", "--local_rank")
 
-
-class Place(NamedTuple):
-    launcher: str
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int
-
-
-# Innermost first: the ranks of an mpirun also inherit the variables of the srun or blaunch that started its daemons.
-_VARIABLES = (
-    # jsrun sets Open MPI's variables too.
+# Each MPI launcher's variables, in the order of _Task's fields. jsrun comes first, because it sets Open MPI's too.
+_MPI_VARIABLES = (
     ("jsrun", "JSM_NAMESPACE_RANK JSM_NAMESPACE_SIZE JSM_NAMESPACE_LOCAL_RANK JSM_NAMESPACE_LOCAL_SIZE"),
     ("mpirun", "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_RANK OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("mpirun", "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS"),  # MPICH and Intel MPI
 )
 
 
+class _Task(NamedTuple):
+    """This process, as its launcher numbers it."""
+
+    launcher: str
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+
+
 def adopt_launcher(argv: Sequence[str] = ()) -> bool:
-    """Call this before torch is imported. Return whether the local rank is the one that `argv` gives."""
-    flagged = _local_rank_flag(argv)
-    if flagged is not None:
-        os.environ.setdefault("LOCAL_RANK", flagged)
+    """Set torchrun's variables, and return whether the local rank is the one that --local-rank gives in `argv`.
+
+    Call this before importing torch, which reads OMP_NUM_THREADS.
+    """
+    values = [" ".join(flag.values) for flag in split_phrases(argv) if flag.name in LOCAL_RANK_FLAGS]
+    # Some scripts pass -1 for none. The parser reports a malformed value.
+    has_flag = bool(values) and values[-1].isdecimal()
+    if has_flag:
+        os.environ.setdefault("LOCAL_RANK", values[-1])
     os.environ.update(torchrun_variables(os.environ))
-    return flagged is not None and os.environ["LOCAL_RANK"] == flagged
+    return has_flag and os.environ["LOCAL_RANK"] == values[-1]
 
 
-def _local_rank_flag(argv: Sequence[str]) -> str | None:
-    """Some scripts pass -1 for none. The parser reports a malformed value."""
-    values = [" ".join(phrase.values) for phrase in split_phrases(argv) if phrase.name in LOCAL_RANK_FLAGS]
-    return values[-1] if values and values[-1].isdecimal() else None
-
-
-def torchrun_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Those to set. An address, a port or a thread count that the user has exported stands."""
-    if "TORCHELASTIC_RUN_ID" in environment:
+def torchrun_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables to set. An address, a port or a thread count that the user exported is kept."""
+    if "TORCHELASTIC_RUN_ID" in env:
         return {}
     try:
-        place = _place(environment)
-        if place is None or place.size == 1:
+        task = _detect_task(env)
+        if task is None or task.world_size == 1:
             return {}
-        if int(environment.get("WORLD_SIZE", place.size)) != place.size:
-            if "RANK" in environment:  # each task starts ranks itself, as DeepSpeed's launcher does
+        if int(env.get("WORLD_SIZE", task.world_size)) != task.world_size:
+            if "RANK" in env:  # each task starts its own ranks, as DeepSpeed's launcher does
                 return {}
-            raise UserError(f"WORLD_SIZE is {environment['WORLD_SIZE']}, but {place.launcher} started {place.size}")
-        # Exported by each task, LOCAL_RANK is the user's choice of GPU. By the batch script, it is the same in all.
-        if environment.get("RANK") == str(place.rank):
-            place = place._replace(local_rank=int(environment.get("LOCAL_RANK", place.local_rank)))
-        address = environment.get("MASTER_ADDR") or _first_host(place, environment)
+            raise UserError(f"WORLD_SIZE is {env['WORLD_SIZE']}, but {task.launcher} started {task.world_size}")
+        # If each task exports RANK, its LOCAL_RANK is the user's choice of GPU. A batch script's is the same in all.
+        local_rank = task.local_rank
+        if env.get("RANK") == str(task.rank):
+            local_rank = int(env.get("LOCAL_RANK", local_rank))
+        return {
+            LAUNCHER_VARIABLE: task.launcher,
+            "RANK": str(task.rank),
+            "WORLD_SIZE": str(task.world_size),
+            "LOCAL_RANK": str(local_rank),
+            "LOCAL_WORLD_SIZE": str(task.local_world_size),
+            "MASTER_ADDR": env.get("MASTER_ADDR") or _master_addr(task, env),
+            "MASTER_PORT": env.get("MASTER_PORT", str(_master_port(task, env))),
+            "OMP_NUM_THREADS": env.get("OMP_NUM_THREADS", "1"),
+        }
     except (ValueError, LookupError) as error:
         raise UserError(f"the launcher's variables cannot be read ({error!r}); start with torchrun") from None
-    # The same on all ranks, unlike other jobs' on the node, and below the ports that Linux hands out.
-    job = [environment.get(name) for name in ("SLURM_JOB_ID", "LSB_JOBID", "LSB_JOBINDEX", "PMIX_NAMESPACE")]
-    step = environment.get("SLURM_STEP_ID") if place.launcher == "srun" else None
-    defaults = {"MASTER_PORT": 20000 + zlib.crc32(str([*job, step]).encode()) % 9000, "OMP_NUM_THREADS": 1}
-    names = (LAUNCHER, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    variables = {name: environment.get(name, value) for name, value in defaults.items()}
-    variables |= dict(zip(names, place, strict=True), MASTER_ADDR=address)
-    return {name: str(value) for name, value in variables.items()}
 
 
-def _place(environment: Mapping[str, str]) -> Place | None:
-    for launcher, names in _VARIABLES:
-        if environment.keys() >= set(names.split()):
-            return Place(launcher, *(int(environment[name]) for name in names.split()))
-    if _is_srun_task(environment):
-        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])  # as in 8(x3),4
-        by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
-        rank, size, local, node = (
-            int(environment[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID")
-        )
-        return Place("srun", rank, size, local, by_node[node])
-    if "LSF_PM_TASKID" in environment:  # blaunch starts a task on each slot, and counts from 1
-        slots = [(index, count) for _, count in _lsf_hosts(environment) for index in range(count)]
-        rank = int(environment["LSF_PM_TASKID"]) - 1
-        return Place("blaunch", rank, len(slots), *slots[rank])
+def _detect_task(env: Mapping[str, str]) -> _Task | None:
+    """Try the innermost launcher first: MPI ranks inherit the variables of the srun or blaunch that started MPI."""
+    for launcher, names in _MPI_VARIABLES:
+        if all(name in env for name in names.split()):
+            return _Task(launcher, *(int(env[name]) for name in names.split()))
+    if _is_srun_task(env):
+        tasks_per_node = []
+        for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"]):  # as in 8(x3),4
+            tasks_per_node += [int(tasks)] * int(nodes or 1)
+        rank = int(env["SLURM_PROCID"])
+        world_size = int(env["SLURM_STEP_NUM_TASKS"])
+        return _Task("srun", rank, world_size, int(env["SLURM_LOCALID"]), tasks_per_node[int(env["SLURM_NODEID"])])
+    if "LSF_PM_TASKID" in env:  # blaunch starts a task on each slot, and counts from 1
+        slots_per_host = map(int, env["LSB_MCPU_HOSTS"].split()[1::2])  # as in "HOST SLOTS HOST SLOTS"
+        slots = [(local_rank, count) for count in slots_per_host for local_rank in range(count)]
+        rank = int(env["LSF_PM_TASKID"]) - 1
+        return _Task("blaunch", rank, len(slots), *slots[rank])
     return None
 
 
-def _is_srun_task(environment: Mapping[str, str]) -> bool:
-    """Whether srun started this command once for each task.
+def _is_srun_task(env: Mapping[str, str]) -> bool:
+    """Return whether srun started this command once for each task.
 
-    The variables alone do not tell. The shell of `srun --ntasks 8 --pty bash` has those of a step, and passes them on
-    to a command that is typed in it, to the tasks of a further srun, and to the script of an sbatch.
+    The variables alone do not tell. The shell of `srun --ntasks 8 --pty bash` has those of a job step, and passes them
+    on to a command that is typed in it, to the tasks of a further srun, and to the script of an sbatch.
     """
-    if "SLURM_STEP_NUM_TASKS" not in environment:
+    task_pid = env.get("SLURM_TASK_PID", "")  # the process that SLURM started: this one or an ancestor
+    if "SLURM_STEP_NUM_TASKS" not in env or _is_batch_script(task_pid):
         return False
-    task = environment.get("SLURM_TASK_PID", "")  # the process that SLURM started: this one or an ancestor
-    if _is_batch_script(task):
-        return False
-    if "SLURM_PTY_PORT" not in environment:
+    if "SLURM_PTY_PORT" not in env:
         return True
-    if task == str(os.getpgrp()):  # an interactive shell gives each command a process group of its own
+    if task_pid == str(os.getpgrp()):  # an interactive shell would give this command its own process group
         return True
-    return not _reads_a_terminal(task)
+    return not _stdin_is_terminal(task_pid)
 
 
 def _is_batch_script(pid: str) -> bool:
     try:
-        parent = re.findall(r"^PPid:\s*(\d+)", Path("/proc", pid, "status").read_text(), re.MULTILINE)[0]
-        return b".batch]" in Path("/proc", parent, "cmdline").read_bytes()  # as in "slurmstepd: [77.batch]"
+        parent_pid = re.findall(r"^PPid:\s*(\d+)", Path("/proc", pid, "status").read_text(), re.MULTILINE)[0]
+        return b".batch]" in Path("/proc", parent_pid, "cmdline").read_bytes()  # as in "slurmstepd: [77.batch]"
     except OSError:
         return False
 
 
-def _reads_a_terminal(pid: str) -> bool:
+def _stdin_is_terminal(pid: str) -> bool:
     try:
         return os.readlink(Path("/proc", pid, "fd", "0")).startswith("/dev/pts/")
-    except OSError:  # a container hides that process, so go by this one
+    except OSError:  # a container hides that process, so check this one
         return os.isatty(0)
 
 
-def _lsf_hosts(environment: Mapping[str, str]) -> list[tuple[str, int]]:
-    words = environment["LSB_MCPU_HOSTS"].split()
-    return list(zip(words[::2], map(int, words[1::2]), strict=True))
-
-
-def _first_host(place: Place, environment: Mapping[str, str]) -> str:
-    if place.local_size == place.size:
+def _master_addr(task: _Task, env: Mapping[str, str]) -> str:
+    """Return the name of rank 0's node."""
+    if task.local_world_size == task.world_size:
         return "127.0.0.1"
-    if nodes := environment.get("SLURM_STEP_NODELIST" if place.launcher == "srun" else "SLURM_JOB_NODELIST"):
+    nodes = env.get("SLURM_STEP_NODELIST" if task.launcher == "srun" else "SLURM_JOB_NODELIST")
+    if nodes:
         return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]  # gpu[07-09,12],big1 begins with gpu07
-    if "LSB_MCPU_HOSTS" in environment:
-        return _lsf_hosts(environment)[place.launcher == "jsrun"][0]  # under jsrun, the first is the launch node
+    if "LSB_MCPU_HOSTS" in env:
+        hosts = env["LSB_MCPU_HOSTS"].split()[::2]
+        return hosts[1] if task.launcher == "jsrun" else hosts[0]  # jsrun's first host is the launch node
     raise UserError("the ranks are on several nodes; name the first one, as in mpirun -x MASTER_ADDR=HOST")
+
+
+def _master_port(task: _Task, env: Mapping[str, str]) -> int:
+    """Hash the job's id into a port below Linux's ephemeral range, so that jobs on one node get different ports."""
+    job_ids = [env.get(name) for name in ("SLURM_JOB_ID", "LSB_JOBID", "LSB_JOBINDEX", "PMIX_NAMESPACE")]
+    step_id = env.get("SLURM_STEP_ID") if task.launcher == "srun" else None
+    return 20000 + zlib.crc32(str([*job_ids, step_id]).encode()) % 9000

@@ -1,4 +1,7 @@
-"""Requests to stop or to save. Any rank may get one; the step's all-reduce tells all ranks of it."""
+"""Requests to stop or to save: signals, Ctrl-C, trigger files, the time limit, and a log whose reader has exited.
+
+A handler only records its request. The training step's all-reduce shares it, so all ranks act on it at the same step.
+"""
 
 import enum
 import os
@@ -6,7 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from megalite.config.job import Config
@@ -15,45 +18,51 @@ from megalite.streams import dropping_failed_writes, write_to_stderr
 
 
 class ControlRequest(enum.Enum):
-    """All but SAVE stop the run, and their values are what --status-file gives as the reason."""
+    """All but SAVE stop the run. The value is the reason that --status-file gives."""
 
     INTERRUPT = "interrupt"
     TRIGGER = "trigger"
     SIGNAL = "signal"
     DURATION = "duration"
-    HANGUP = "hangup"  # the terminal was closed, or the reader of the log has ended
+    HANGUP = "hangup"  # the terminal was closed, or the reader of the log has exited
     SAVE = "save"
 
 
 class RequestMonitor:
-    """Those of one rank. Only the first rank looks at the clock and at files."""
+    """Collects the requests that reach this rank. Only rank 0 (`first`) checks the clock and the trigger files."""
 
     def __init__(self, config: Config, first: bool) -> None:
-        self._flags, self._first, self._started = config.run, first, time.monotonic()
-        self._signalled: set[ControlRequest] = set()
-        self.caught_signals: set[int] = set()  # those that are requests at present
-        self._saves = bool(config.checkpoint.save)
-        self._triggers: dict[ControlRequest, Path] = {}
-        if first and (folder := config.run.trigger_path or config.checkpoint.save):
-            self._triggers = {ControlRequest.TRIGGER: Path(folder, "exit"), ControlRequest.SAVE: Path(folder, "save")}
+        self._run_config = config.run
+        self._is_rank_0 = first
+        self._can_save = bool(config.checkpoint.save)
+        self._start_time = time.monotonic()
+        self._received: set[ControlRequest] = set()
+        self.caught_signals: set[int] = set()  # the signals for which a handler is installed now
+        self._trigger_files: dict[ControlRequest, Path] = {}
+        trigger_folder = config.run.trigger_path or config.checkpoint.save
+        if first and trigger_folder:
+            self._trigger_files[ControlRequest.TRIGGER] = Path(trigger_folder, "exit")
+            self._trigger_files[ControlRequest.SAVE] = Path(trigger_folder, "save")
 
     @property
     def minutes(self) -> float:
-        return (time.monotonic() - self._started) / 60
+        return (time.monotonic() - self._start_time) / 60
 
     def pending(self) -> set[ControlRequest]:
-        requests = self._signalled | {request for request, path in self._triggers.items() if os.path.isfile(path)}
-        if self._first and (limit := self._flags.exit_duration_in_mins) and self.minutes > limit:
+        """Return this rank's requests so far."""
+        triggered = {request for request, path in self._trigger_files.items() if os.path.isfile(path)}
+        requests = self._received | triggered
+        time_limit = self._run_config.exit_duration_in_mins
+        if self._is_rank_0 and time_limit and self.minutes > time_limit:
             requests.add(ControlRequest.DURATION)
         return requests
 
     def wording(self, stop: ControlRequest | None) -> str | None:
-        """Megatron's, where it has one."""
-        if stop is ControlRequest.SIGNAL and self._flags.stop_signal:
-            return f"after receiving {self._flags.stop_signal.name}."
-        if stop is ControlRequest.DURATION:
-            return f"after {self.minutes:.1f} minutes"
+        """Return the end of the log line "exiting program ...", in Megatron's words where it has any."""
+        if stop is ControlRequest.SIGNAL and self._run_config.stop_signal:
+            return f"after receiving {self._run_config.stop_signal.name}."
         wordings = {
+            ControlRequest.DURATION: f"after {self.minutes:.1f} minutes",
             ControlRequest.INTERRUPT: "after Ctrl-C",
             ControlRequest.TRIGGER: "because of the file exit",
             ControlRequest.HANGUP: "because its terminal or the reader of its log has gone",
@@ -61,79 +70,100 @@ class RequestMonitor:
         return wordings.get(stop) if stop else None
 
     def remove_triggers(self, served: Collection[ControlRequest]) -> None:
-        for request in self._triggers.keys() & served:
-            self._triggers[request].unlink(missing_ok=True)
+        for request, path in self._trigger_files.items():
+            if request in served:
+                path.unlink(missing_ok=True)
 
     def write_status(self, status: str) -> None:
-        if self._first and self._flags.status_file:
-            Path(self._flags.status_file).parent.mkdir(parents=True, exist_ok=True)
-            Path(self._flags.status_file).write_text(status + "\n")
+        if self._is_rank_0 and self._run_config.status_file:
+            path = Path(self._run_config.status_file)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(status + "\n")
 
-    @contextmanager
-    def catching_exit_signal(self) -> Iterator[None]:
-        with self._catching(
-            self._flags.stop_signal if self._flags.exit_signal_handler else None, ControlRequest.SIGNAL
-        ):
-            yield
-
-    @contextmanager
-    def surviving_log_errors(self) -> Iterator[None]:
-        """A pipe never gets its reader back, so that is a request to stop. A full disk may get room."""
+    def surviving_log_errors(self) -> AbstractContextManager[None]:
+        """Treat a broken pipe on stdout as a request to stop. Only warn of other errors: a full disk may get room."""
         warned = False
 
-        def note(error: OSError) -> None:
+        def on_error(error: OSError) -> None:
             nonlocal warned
             if isinstance(error, ConnectionError):
-                self._signalled.add(ControlRequest.HANGUP)
+                self._received.add(ControlRequest.HANGUP)
             elif not warned:
                 warned = True
                 write_to_stderr(f"megalite: warning: the log cannot be written ({error.strerror}); training goes on\n")
 
-        with dropping_failed_writes(note):
-            yield
+        return dropping_failed_writes(on_error)
+
+    def catching_exit_signal(self) -> AbstractContextManager[None]:
+        """Catch --exit-signal, if --exit-signal-handler is given."""
+        if self._run_config.exit_signal_handler and self._run_config.stop_signal:
+            return self._catching(self._run_config.stop_signal, ControlRequest.SIGNAL)
+        return nullcontext()
 
     @contextmanager
     def catching_terminal_signals(self) -> Iterator[None]:
-        """Where there is something to save, and the signal is neither ignored, as under nohup, nor the exit signal."""
-        ctrl_c = self._saves and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        hangup = self._saves and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL
-        with (
-            self._catching(signal.SIGINT if ctrl_c else None, ControlRequest.INTERRUPT),
-            self._catching(signal.SIGHUP if hangup else None, ControlRequest.HANGUP),
-        ):
+        """Catch Ctrl-C and SIGHUP in a job that saves, unless they are ignored (as by nohup) or already handled."""
+        with ExitStack() as handlers:
+            if self._can_save and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                handlers.enter_context(self._catching(signal.SIGINT, ControlRequest.INTERRUPT))
+            if self._can_save and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+                handlers.enter_context(self._catching(signal.SIGHUP, ControlRequest.HANGUP))
             yield
 
     @contextmanager
-    def _catching(self, number: int | None, request: ControlRequest) -> Iterator[None]:
-        if number is None or threading.current_thread() is not threading.main_thread():
+    def _catching(self, signum: signal.Signals, request: ControlRequest) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():  # only that thread may install a handler
             yield
             return
-        received = False
+        signalled = False
 
-        def note(*_: object) -> None:
-            nonlocal received
+        def handler(*_: object) -> None:
+            nonlocal signalled
             if request is ControlRequest.INTERRUPT:
-                if received:
+                if signalled:
                     raise KeyboardInterrupt
-                if self._first:
+                if self._is_rank_0:
                     write_to_stderr("megalite: saving after this step; Ctrl-C again ends the run at once\n")
-            received = True
-            self._signalled.add(request)
+            signalled = True
+            self._received.add(request)
 
-        previous = signal.signal(number, note)
-        signal.siginterrupt(number, False)  # C libraries see no EINTR
-        self.caught_signals.add(number)
+        previous_handler = signal.signal(signum, handler)
+        signal.siginterrupt(signum, False)  # restart system calls, so that C libraries see no EINTR
+        self.caught_signals.add(signum)
         try:
             yield
-        except (UserError, OSError):
-            raise
         except Exception as error:
-            if not received:
+            if not signalled or isinstance(error, UserError | OSError):
                 raise
             # The signal has probably killed a child process that the step needed, such as a dataset's worker.
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            name = signal.Signals(number).name
-            raise UserError(f"the job failed while it was stopping on {name}: {cause}") from error
+            raise UserError(f"the job failed while it was stopping on {signum.name}: {cause}") from error
         finally:
-            self.caught_signals.remove(number)
-            signal.signal(number, previous)
+            self.caught_signals.remove(signum)
+            signal.signal(signum, previous_handler)
+
+
+@contextmanager
+def compilers_shielded_from(signals: Collection[int]) -> Iterator[None]:
+    """Keep these signals from killing the compilers that torch.compile runs, which would lose the step.
+
+    A terminal, torchrun and SLURM signal a rank's child processes too. A child inherits the signal mask of the thread
+    that starts it, so that thread blocks the signals while it compiles. The rank still gets them, on another thread
+    or after the compilation.
+    """
+    from torch._dynamo import callback_handler  # a slow import, which a job with --no-compile does not need
+
+    def block(_: object) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+
+    def unblock(_: object) -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+
+    callback_handler.register_start_callback(block)
+    callback_handler.register_end_callback(unblock)
+    try:
+        yield
+    finally:
+        if block in callback_handler.start_callbacks:  # torch.compiler.reset() clears them
+            callback_handler.remove_start_callback(block)
+            callback_handler.remove_end_callback(unblock)

@@ -24,13 +24,17 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run `megalite COMMAND FLAGS`, by default from `sys.argv`."""
-    command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if argv is None:
+        argv = sys.argv[1:]
+    command, *flags = argv or ["--help"]
     with reported_errors():
         if command in COMMANDS:
-            importlib.import_module(f"{__name__}.{command}").main(flags)
+            module = importlib.import_module(f"{__name__}.{command}")
+            module.main(flags)
         elif command in ("-h", "--help"):
             print("usage: megalite COMMAND [FLAGS]\n")
-            print("\n".join(f"  {name:<12}{purpose}" for name, purpose in COMMANDS.items()))
+            for name, purpose in COMMANDS.items():
+                print(f"  {name:<12}{purpose}")
             print("\n`megalite COMMAND --help` lists a command's flags.")
         elif command == "--version":
             print(f"megalite {__version__}")

@@ -1,4 +1,4 @@
-"""`megalite doctor`"""
+"""`megalite doctor`: report the versions, devices and kernels that a job would use, and find slow ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,13 +19,15 @@ class DoctorConfig:
 def main(argv: Sequence[str]) -> None:
     description = "Report the versions, devices and kernels that a job would use. Under a launcher, time each rank."
     given = FlagParser("megalite doctor", description, [DoctorConfig, ComputeConfig]).read(argv)
-    config, compute = build(DoctorConfig, given), build(ComputeConfig, given)
+    config = build(DoctorConfig, given)
+    compute = build(ComputeConfig, given)
     refuse(list(compute.problems()))
     adopt_launcher()
 
-    from megalite.cluster.doctor import check_gpus, examine
+    # These import torch, which --help and a wrong flag should not wait for.
+    from megalite.cluster.doctor import check_gpus, check_ranks
     from megalite.cluster.launch import initialize
 
     check_gpus()
     with initialize() as mpu:
-        examine(mpu, compute, config.matmul_size, config.message_megabytes)
+        check_ranks(mpu, compute, config.matmul_size, config.message_megabytes)

@@ -10,7 +10,7 @@ import torch
 
 from examples.demo import free_port
 from megalite.cluster.device import choose_device
-from megalite.cluster.doctor import describe
+from megalite.cluster.doctor import format_doctor_report
 from megalite.cluster.env import adopt_launcher, torchrun_variables
 from megalite.cluster.launch import launch
 from megalite.errors import UserError
@@ -168,13 +168,13 @@ def test_the_doctor_singles_out_a_slow_rank_a_slow_link_and_an_odd_node():
     ranks = [
         {
             "host": f"n{rank // 4}",
-            "facts": {"torch": "2.12"},
+            "info": {"torch": "2.12"},
             "speeds": {"matmul": 250, "send": 20 if rank % 4 == 3 else 200},
         }
         for rank in range(12)
     ]
-    ranks[5]["speeds"]["matmul"], ranks[7]["speeds"]["send"], ranks[8]["facts"]["torch"] = 100, 2, "2.11"
-    assert [line for line in describe(ranks) if line.startswith(("slow", "  but"))] == [
+    ranks[5]["speeds"]["matmul"], ranks[7]["speeds"]["send"], ranks[8]["info"]["torch"] = 100, 2, "2.11"
+    assert [line for line in format_doctor_report(ranks) if line.startswith(("slow", "  but"))] == [
         "  but on n2: 2.11",
         "slow: rank 5 on n1 has 40% of the median speed in matmul",
         "slow: rank 7 on n1 has 10% of the median speed in send",

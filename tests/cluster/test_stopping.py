@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from megalite.checkpoint.saver import CheckpointSaver
-from megalite.cluster.watchdog import describe_waits
+from megalite.cluster.watchdog import format_hang_report
 from megalite.errors import UserError
 from tests.support.cluster import assert_same_checkpoint, by_hand, run_forked, saves
 from tests.support.jobs import PP3, logged
@@ -172,7 +172,7 @@ def test_alike_ranks_are_reported_together():
     def account(rank):
         return {"host": f"n{rank // 8}", "stack": "here", "calls": [[0, range(64), None, 8 if rank == 9 else 9]]}
 
-    assert describe_waits({rank: account(rank) for rank in range(63)}, 64).splitlines()[1:] == [
+    assert format_hang_report({rank: account(rank) for rank in range(63)}, 64).splitlines()[1:] == [
         "rank 63: no answer, so dead or frozen",
         "rank 9 on n1: waiting for rank 63, at",
         "here",

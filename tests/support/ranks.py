@@ -3,7 +3,7 @@
 import functools
 import multiprocessing
 
-from megalite.cluster.local_ranks import LocalRanks
+from megalite.cluster.launch import LocalRanks
 
 multiprocessing.set_forkserver_preload(["torch._dynamo", "megalite.model.gpt", "tests.support.jobs"])
 
