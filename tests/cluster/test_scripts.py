@@ -246,20 +246,8 @@ LINES = """rank --a 1
 
 
 def test_the_scripts_keep_the_whole_of_a_quoted_command_of_several_lines(tmp_path):
-    expected = [
-        "rank",
-        "--a",
-        "1",
-        "--path",
-        "my data",
-        "--freq",
-        "([1]*3)",
-        "--glob",
-        "*",
-        "--last",
-        "--save",
-        "a run",
-    ]
+    expected = ["rank", "--a", "1", "--path", "my data", "--freq", "([1]*3)", "--glob", "*", "--last"]
+    expected += ["--save", "a run"]
     note = 'printf "%s\\n" "$@" >words'
 
     def words():
@@ -286,10 +274,21 @@ def test_the_lsf_script_asks_for_a_requeue_when_it_is_warned(job, uninterrupted,
         for group in (script.pid, int((tmp_path / "held.0").read_text())):
             os.killpg(group, signal.SIGURG)
         assert script.wait(DEADLINE) == 99, (tmp_path / "log").read_text()
-    run_to_end([EXAMPLES / "lsf.sh"], tmp_path / "log", **lsf)
-    assert saves(tmp_path / "run") == [3, 6]
-    assert list(logged((tmp_path / "run" / "log").read_text(), "lm loss")) == [1, 2, 3, 4, 5, 6]
+    assert saves(tmp_path / "run") == [3]
+    assert list(logged((tmp_path / "run" / "log").read_text(), "lm loss")) == [1, 2, 3]
+    job.plus(f"--save {tmp_path}/run --load {tmp_path}/run").train()
     assert_same_checkpoint(tmp_path / "run", uninterrupted)
+
+
+def test_a_requeued_lsf_job_loads_its_folder_and_appends_to_its_log(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/log").write_text("the first start\n")
+    (tmp_path / "run/exit").touch()  # if the job was killed before it had saved
+    blaunch = program(tmp_path, "blaunch", 'echo "$@"; echo finished >run/status')
+    lsf = {"LSB_JOBID": 41, "LSB_MCPU_HOSTS": "h 1", "PATH": blaunch}
+    run_to_end([EXAMPLES / "lsf.sh"], tmp_path / "log", FOLDER="run", COMMAND="rank", **lsf)
+    assert re.match(r"the first start\n.* rank --save run --load run ", (tmp_path / "run/log").read_text())
+    assert not (tmp_path / "run/exit").exists()
 
 
 @pytest.mark.parametrize(

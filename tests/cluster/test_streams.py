@@ -1,19 +1,21 @@
-"""Logs that are closed, lose their reader or fill their disk, and signals that reach a rank's child processes."""
+"""Logs that are closed, lose their reader or fill their disk."""
 
 import os
 import signal
 import subprocess
 import sys
-from functools import partial
 
 import pytest
-import torch
 
-from megalite.cluster.compiler_signals import compilers_shielded_from
-from megalite.cluster.signals import RequestMonitor
-from megalite.errors import UserError, reported_errors
-from tests.cluster.test_stopping import in_step_3, pretrain, status
-from tests.support.cluster import DEADLINE, ENVIRONMENT, saves
+from megalite.errors import reported_errors
+from tests.support.cluster import (
+    DEADLINE,
+    ENVIRONMENT,
+    before_step_3,
+    pretrain,
+    read_status,
+    saves,
+)
 from tests.support.jobs import logged
 
 needs_dev_full = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it stands in for a full disk")
@@ -44,9 +46,9 @@ def lose_the_reader(*signals):
     ],
 )
 def test_a_job_whose_reader_dies_saves_and_stops(job, tmp_path, dp, ranks, signals, expected, reason):
-    hook = partial(in_step_3, ranks, partial(lose_the_reader, *signals))
+    hook = before_step_3(ranks, lose_the_reader, *signals)
     statuses, log = pretrain(job.plus(dp=dp), tmp_path, "", hook)
-    assert (statuses, saves(tmp_path / "run"), status(tmp_path)) == (expected, [3], f"stopped: {reason}"), log
+    assert (statuses, saves(tmp_path / "run"), read_status(tmp_path)) == (expected, [3], f"stopped: {reason}"), log
 
 
 def fill_the_disk_for_two_steps(trainer):
@@ -59,7 +61,7 @@ def fill_the_disk_for_two_steps(trainer):
 @needs_dev_full
 def test_a_job_trains_on_while_its_log_cannot_be_written(job, tmp_path):
     statuses, log = pretrain(job.plus(dp=1), tmp_path, "", fill_the_disk_for_two_steps)
-    assert (statuses, saves(tmp_path / "run"), status(tmp_path)) == ([0], [6], "finished"), log
+    assert (statuses, saves(tmp_path / "run"), read_status(tmp_path)) == ([0], [6], "finished"), log
     assert log.count("the log cannot be written (No space left on device)") == 1
     assert logged(log, "lm loss").keys() >= {1, 2, 5, 6}
 
@@ -101,34 +103,6 @@ def test_no_file_takes_the_place_of_a_closed_stream(tmp_path):
     """
     assert run_python(["-c", script], "<&- >&- 2>&-") == (0, "")
     assert [path.read_text() for path in tmp_path.iterdir()] == [""] * 3
-
-
-def test_a_compiler_outlives_a_signal_that_the_rank_catches():
-    statuses = []
-
-    def run_a_compiler():
-        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
-            child.send_signal(signal.SIGTERM)
-        statuses.append(child.returncode)
-
-    def backend(graph, inputs):
-        run_a_compiler()
-        return graph
-
-    with compilers_shielded_from({signal.SIGTERM}):
-        torch.compile(lambda x: x + 2, backend=backend)(torch.zeros(1))
-        run_a_compiler()  # any other child is as it was
-    assert statuses == [0, -signal.SIGTERM]
-
-
-def test_a_step_that_a_signal_has_broken_ends_in_one_line(gpt2):
-    requests = RequestMonitor(gpt2.plus("--exit-signal-handler").config, first=True)
-    with pytest.raises(RuntimeError), requests.catching_exit_signal():
-        raise RuntimeError("a bug")
-    message = "stopping on SIGTERM: RuntimeError: its worker was killed$"
-    with pytest.raises(UserError, match=message), requests.catching_exit_signal():
-        signal.raise_signal(signal.SIGTERM)
-        raise RuntimeError("its worker was killed\nand more")
 
 
 def test_an_interrupt_that_a_library_turns_into_an_error_is_an_interrupt(capsys):

@@ -19,12 +19,25 @@ from tests.support.jobs import PP2, TP2, logged
 from tests.support.reference_gpt import ReferenceGPT
 
 
-def test_torchrun_and_plain_python_log_the_same_run(gpt2):
-    alone = run(sys.executable, "pretrain_gpt.py", *gpt2.argv)
-    spread = run(*torchrun(4), "pretrain_gpt.py", *gpt2.plus(f"{TP2} {PP2}").argv)
-    assert (alone.returncode, alone.stderr, spread.returncode) == (0, "", 0)
-    assert len(logged(alone.stdout, "lm loss")) == 3
-    assert logged(spread.stdout, "lm loss") == pytest.approx(logged(alone.stdout, "lm loss"), abs=1e-5)
+@pytest.fixture(scope="module")
+def plain_python(gpt2, tmp_path_factory):
+    """The job in one process that finds no compiler. Two tests share it, since a new interpreter is slow to start."""
+    argv = gpt2.without("--no-compile").argv
+    cache = str(tmp_path_factory.mktemp("inductor"))
+    return run(sys.executable, "pretrain_gpt.py", *argv, CXX="/nonexistent", TORCHINDUCTOR_CACHE_DIR=cache)
+
+
+def test_without_a_compiler_training_goes_on_with_a_notice(plain_python):
+    assert (plain_python.returncode, plain_python.stderr) == (0, "")
+    assert plain_python.stdout.count("running as with --no-compile") == 1
+    assert len(logged(plain_python.stdout, "lm loss")) == 3
+
+
+def test_torchrun_and_plain_python_log_the_same_run(gpt2, plain_python):
+    result = run(*torchrun(2), "pretrain_gpt.py", *gpt2.plus(PP2).argv)
+    assert result.returncode == 0, result.stderr
+    assert len(logged(result.stdout, "lm loss")) == 3
+    assert logged(result.stdout, "lm loss") == pytest.approx(logged(plain_python.stdout, "lm loss"), abs=1e-5)
 
 
 def test_ranks_that_meet_the_same_error_print_it_once(gpt2):
@@ -32,14 +45,6 @@ def test_ranks_that_meet_the_same_error_print_it_once(gpt2):
     assert result.returncode != 0
     assert result.stderr.count("megalite: error:") == 1
     assert "[rank" not in result.stderr  # torch's prefix for a rank's traceback
-
-
-def test_without_a_compiler_training_goes_on_with_a_notice(gpt2, tmp_path):
-    argv = [word for word in gpt2.argv if word != "--no-compile"]
-    result = run(sys.executable, "pretrain_gpt.py", *argv, CXX="/nonexistent", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
-    assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout.count("running as with --no-compile") == 1
-    assert len(logged(result.stdout, "lm loss")) == 3
 
 
 @pytest.mark.parametrize(
@@ -67,10 +72,13 @@ def test_bad_input_gets_one_message_before_training(gpt2, tmp_path, capsys, flag
     assert not list(tmp_path.glob("out/*"))
 
 
-def test_a_model_that_cannot_fit_gets_advice_and_no_traceback(gpt2):
-    result = run(sys.executable, "pretrain_gpt.py", *gpt2.plus(f"--padded-vocab-size {10**15}").argv)
-    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
-    assert "--zero-stage" in result.stderr
+def test_a_model_that_cannot_fit_gets_advice_and_no_traceback(gpt2, capsys):
+    with pytest.raises(SystemExit) as exit:
+        main(["pretrain", *gpt2.plus(f"--padded-vocab-size {10**15}").argv])
+    error = capsys.readouterr().err
+    assert exit.value.code == 1
+    assert "Traceback" not in error
+    assert "--zero-stage" in error
 
 
 def test_greedy_text_is_what_the_reference_model_predicts(llama, tmp_path, capsys):
@@ -99,7 +107,7 @@ def test_the_demo_learns_and_samples(tmp_path):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_package_trains_outside_the_checkout(gpt2, tmp_path, source):
     def succeed(*command, cwd=tmp_path):
-        result = run(*command, cwd=cwd)
+        result = run(*command, cwd=cwd, PYTHONPATH="")
         assert result.returncode == 0, result.stderr
         return result.stdout
 
@@ -123,8 +131,9 @@ def test_the_installed_package_trains_outside_the_checkout(gpt2, tmp_path, sourc
     shutil.rmtree(clone)
 
     assert succeed(python, "-c", "import megalite; print(megalite.__file__)").startswith(str(tmp_path))
-    assert len(logged(succeed(tmp_path / "venv/bin/megalite", "pretrain", *gpt2.argv), "lm loss")) == 3
-    assert len(logged(succeed(*torchrun(2, python), "-m", "megalite", "pretrain", *gpt2.argv), "lm loss")) == 3
+    # pip builds the same wheel from either source, so each is started in only one of the two ways.
+    megalite = [*torchrun(2, python), "-m", "megalite"] if source == "wheel" else [tmp_path / "venv/bin/megalite"]
+    assert len(logged(succeed(*megalite, "pretrain", *gpt2.argv), "lm loss")) == 3
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -45,15 +46,16 @@ def wait_for(condition, log=None):
 
 
 def saves(folder):
+    """Return the iterations that have a checkpoint."""
     return sorted(int(path.name[5:]) for path in Path(folder).glob("iter_???????"))
 
 
 def assert_same_checkpoint(folder, expected):
-    """The last weights and moments, bit for bit."""
+    """Compare the weights and optimizer state of the last checkpoints, bit for bit."""
     assert saves(folder)[-1] == saves(expected)[-1]
-    ours, theirs = (
-        sorted(Path(root).glob(f"iter_{saves(root)[-1]:07}/rank*.safetensors")) for root in (folder, expected)
-    )
+    pattern = f"iter_{saves(folder)[-1]:07}/rank*.safetensors"
+    ours = sorted(Path(folder).glob(pattern))
+    theirs = sorted(Path(expected).glob(pattern))
     assert len(ours) == len(theirs) > 0
     for tensors, others in zip(map(load_file, ours), map(load_file, theirs), strict=True):
         assert tensors.keys() == others.keys()
@@ -67,25 +69,67 @@ def alive(pid):
         return False
 
 
-def by_hand(size):
+def torchrun_environments(size):
+    """Return each rank's variables, as a user would set them without a launcher."""
     shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
 
 
-def run_forked(argv, environments, log, hook=None, *, frozen=()):
-    """Return each rank's status, and what all printed. `hook(trainer)` runs before each step."""
+@contextmanager
+def forked(argv, environments, log, hook=None):
+    """Start `megalite ARGV` once in each environment. `hook(trainer)` runs before each step.
+
+    Yield a function that waits for the ranks, except the frozen ones, and returns their exit statuses and the log.
+    """
     context = multiprocessing.get_context("forkserver")
-    ranks = [context.Process(target=_forked, args=(argv, own, str(log), hook)) for own in environments]
+    ranks = [context.Process(target=_forked, args=(argv, environment, str(log), hook)) for environment in environments]
     log.write_text("")
+
+    def finish(frozen=()):
+        for rank, process in enumerate(ranks):
+            if rank not in frozen:
+                process.join(DEADLINE)
+                assert process.exitcode is not None, log.read_text()
+        return [process.exitcode for process in ranks], log.read_text()
+
     try:
-        for rank in ranks:
-            rank.start()
-        wait_for(lambda: all(rank.exitcode is not None for n, rank in enumerate(ranks) if n not in frozen), log)
-        return [rank.exitcode for rank in ranks], log.read_text()
+        for process in ranks:
+            process.start()
+        yield finish
     finally:
-        for rank in ranks:
-            rank.kill()
-            rank.join()
+        for process in ranks:
+            process.kill()
+            process.join()
+
+
+def run_forked(argv, environments, log, hook=None):
+    with forked(argv, environments, log, hook) as finish:
+        return finish()
+
+
+def start_pretrain(job, folder, flags="", hook=None):
+    """Fork a job's ranks. `folder` gets the checkpoints in run/, the status file and the log."""
+    job = job.plus(f"--save {folder}/run --load {folder}/run --status-file {folder}/status {flags}")
+    return forked(["pretrain", *job.argv], torchrun_environments(job.world_size), folder / "log", hook)
+
+
+def pretrain(job, folder, flags="", hook=None):
+    with start_pretrain(job, folder, flags, hook) as finish:
+        return finish()
+
+
+def read_status(folder):
+    return (folder / "status").read_text().strip()
+
+
+def before_step_3(ranks, action, *args):
+    """Return a hook that calls `action(*args)` on these ranks."""
+    return partial(_before_step_3, ranks, partial(action, *args))
+
+
+def _before_step_3(ranks, action, trainer):
+    if trainer.progress.iteration == 2 and trainer.mpu.rank in ranks:
+        action()
 
 
 def _forked(argv, environment, log, hook):
@@ -102,6 +146,7 @@ def _forked(argv, environment, log, hook):
 
 @contextmanager
 def started(command, log, **environment):
+    """Run a command in its own session, in the log's folder, and kill its process group at the end."""
     with log.open("a") as output:
         process = subprocess.Popen(
             list(map(str, command)),

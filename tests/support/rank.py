@@ -13,6 +13,7 @@ from megalite.training.trainer import Trainer
 
 
 def before_step(hook):
+    """Call `hook(trainer)` before each training step of this process."""
     step = Trainer.step
 
     def hooked(trainer, microbatches, own_requests):
@@ -26,8 +27,9 @@ def before_step(hook):
 def hold(trainer):
     held = Path(f"held.{trainer.mpu.rank}")
     if trainer.progress.iteration == 2 and not held.exists():
-        held.with_name(f"pid.{trainer.mpu.rank}").write_text(str(os.getpid()))
-        held.with_name(f"pid.{trainer.mpu.rank}").rename(held)
+        draft = Path(f"pid.{trainer.mpu.rank}")
+        draft.write_text(str(os.getpid()))
+        draft.rename(held)  # so that the test never reads an empty file
         while trainer.mpu.rank == 0 and not trainer.own_requests():
             time.sleep(0.05)
 

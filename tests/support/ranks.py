@@ -5,7 +5,10 @@ import multiprocessing
 
 from megalite.cluster.launch import LocalRanks
 
-multiprocessing.set_forkserver_preload(["torch._dynamo", "megalite.model.gpt", "tests.support.jobs"])
+# Each rank imports again whatever is missing here, including the test module that defines its function.
+multiprocessing.set_forkserver_preload(
+    ["torch._dynamo", "megalite.model.gpt", "tests.support.jobs", "tests.support.cluster"]
+)
 
 
 def run_ranks(layout, function, *args, strict=True, on_gpus=False):
