@@ -1,3 +1,4 @@
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -29,3 +30,9 @@ def uninterrupted(six_steps, tmp_path_factory):
     root = tmp_path_factory.mktemp("uninterrupted")
     six_steps.plus(f"--save {root}").train()
     return root
+
+
+@pytest.fixture
+def root(uninterrupted, tmp_path):
+    """A copy of those checkpoints that a test may change."""
+    return shutil.copytree(uninterrupted, tmp_path / "checkpoints")

@@ -1,6 +1,7 @@
 """Damage to any file is named, and the run goes on from the checkpoint before."""
 
 import contextlib
+import gc
 import io
 import shutil
 
@@ -12,7 +13,7 @@ from megalite.config.checkpoint import CheckpointConfig
 from megalite.config.parsing import parse_job
 from megalite.errors import CorruptCheckpointError, UserError
 from megalite.training.startup import start
-from tests.support.checkpoints import contents, copy_of, flip_a_bit, kept
+from tests.support.checkpoints import contents, flip_a_bit, kept
 from tests.support.jobs import logged
 
 FILES = ["manifest.json", "boxes.jsonl", "rank_00000.safetensors", "rank_00001.safetensors"]
@@ -26,11 +27,6 @@ DAMAGE = {
     "an earlier save's": lambda path: shutil.copy(path.parents[1] / "iter_0000004" / path.name, path),
     "another file": lambda path: shutil.copy(path.with_name(FILES[FILES.index(path.name) ^ 1]), path),
 }
-
-
-@pytest.fixture
-def root(uninterrupted, tmp_path):
-    return copy_of(uninterrupted, tmp_path)
 
 
 def test_these_are_all_of_a_checkpoints_files(uninterrupted):
@@ -68,6 +64,7 @@ def test_all_ranks_fall_back_together_and_end_with_the_same_bits(six_steps, root
 
 
 def failures(mpu, job, variants):
+    gc.freeze()  # each fallback collects garbage, which need not walk all that torch has imported
     messages = []
     for flags in variants:
         with pytest.raises(UserError) as error:

@@ -21,15 +21,10 @@ from megalite.checkpoint.save import save_full_tensors
 from megalite.config.checkpoint import CheckpointConfig
 from megalite.core.sharding import Box
 from megalite.errors import CorruptCheckpointError, UserError
-from tests.support.checkpoints import contents, copy_of, flip_a_bit, kept
+from tests.support.checkpoints import contents, flip_a_bit, kept
 from tests.support.jobs import logged
 
 CALLS = ("stat", "listdir", "open", "mkdir", "fsync", "rename", "replace", "unlink")
-
-
-@pytest.fixture
-def root(uninterrupted, tmp_path):
-    return copy_of(uninterrupted, tmp_path)
 
 
 def plant(patch, error_of):

@@ -6,13 +6,8 @@ import pytest
 
 from megalite.checkpoint.folder import TRACKER
 from megalite.errors import UserError
-from tests.support.checkpoints import contents, copy_of, flip_a_bit, kept
+from tests.support.checkpoints import contents, flip_a_bit, kept
 from tests.support.jobs import logged
-
-
-@pytest.fixture
-def root(uninterrupted, tmp_path):
-    return copy_of(uninterrupted, tmp_path)
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+"""A resumed run is the run that was never interrupted, in any layout."""
+
 import re
 import shutil
 from pathlib import Path
@@ -7,8 +9,8 @@ import torch
 
 from megalite.checkpoint.format import read_manifest
 from megalite.checkpoint.load import NativeCheckpoint
-from megalite.core.sharding import Box
 from megalite.errors import UserError
+from tests.support.checkpoints import stored_weights
 from tests.support.jobs import (
     EP2,
     EXPERTS,
@@ -32,10 +34,16 @@ SAMPLE_FLAGS = """--num-layers 2 --hidden-size 4 --num-attention-heads 2 --seq-l
     --train-iters 4 --eval-iters 0 --log-interval 1 --no-compile --init-method-std 0.5"""
 ELEVEN_IDS = "--tokenizer-type NullTokenizer --vocab-size 10"
 CARRIED_BPE = "--tokenizer-type GPT2BPETokenizer --vocab-file vocab.json --merge-file merges.txt"  # also eleven ids
+SIX_STEPS = "--train-iters 6 --eval-interval 2 --eval-iters 1 --lr-decay-style cosine --lr-warmup-iters 1"
 
 
 def files(folder):
     return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
+
+
+def assert_same_state(one, other):
+    assert files(one) == files(other) != {}
+    assert read_manifest(one).run.progress == read_manifest(other).run.progress
 
 
 def lines_without_times(log):
@@ -46,34 +54,43 @@ def lines_without_times(log):
 @pytest.mark.parametrize(
     ("flags", "dp"),
     [
-        ("", 1),
         ("--optimizer sgd --bf16", 2),
-        (f"--bf16 {PP2} --zero-stage 3 --optimizer-cpu-offload --param-offload-fraction 0.5", 2),
-        (f"--bf16 {TP2} {SP} {PP2} {OVERLAP}", 2),
+        (f"--bf16 {PP2} --zero-stage 3 --optimizer-cpu-offload --param-offload-fraction 0.5 --global-batch-size 8", 2),
+        (f"--bf16 {TP2} {SP} {PP2} {OVERLAP} --global-batch-size 8", 2),
         (f"--fp16 --initial-loss-scale 2097152 --loss-scale-window 2 {SHARDED}", 3),
         ("--fp16 --initial-loss-scale 2097152 --loss-scale-window 2 --optimizer sgd", 1),
         ("--fp16 --initial-loss-scale 2097152 --zero-stage 2 --optimizer-cpu-offload", 2),
     ],
 )
-def test_three_steps_and_three_equal_six_bit_for_bit(gpt2, tmp_path, flags, dp):
-    job = gpt2.plus(f"{flags} --train-iters 6 --eval-interval 2 --lr-decay-style cosine --lr-warmup-iters 1", dp)
-    whole = job.plus(f"--save {tmp_path}/whole").train()
-    parts = job.plus(f"--save {tmp_path}/parts --load {tmp_path}/parts")
-    first, second = parts.plus("--exit-interval 3").train(), parts.train()
+def test_a_run_resumed_at_step_three_ends_with_the_same_bits(gpt2, tmp_path, flags, dp):
+    job = gpt2.plus(f"{flags} {SIX_STEPS}", dp)
+    uninterrupted = job.plus(f"--save {tmp_path}/a --save-interval 3").train()
+    resumed = job.plus(f"--load {tmp_path}/a --ckpt-step 3 --save {tmp_path}/b").train()
+
+    lines = lines_without_times(resumed)
+    assert list(logged(resumed, "consumed samples")) == [4, 5, 6]
+    assert lines == lines_without_times(uninterrupted)[-len(lines) :]
+    assert_same_state(tmp_path / "a" / "iter_0000006", tmp_path / "b" / "iter_0000006")
+    if "--fp16" in flags:
+        assert 0 < read_manifest(tmp_path / "a" / "iter_0000006").run.progress.updates < 6
+
+
+def test_three_steps_and_three_equal_six_bit_for_bit(gpt2, tmp_path):
+    job = gpt2.plus(SIX_STEPS)
+    uninterrupted = job.plus(f"--save {tmp_path}/a").train()
+    requeued = job.plus(f"--save {tmp_path}/b --load {tmp_path}/b")
+    first = requeued.plus("--exit-interval 3").train()
+    second = requeued.train()
 
     assert "exiting program at iteration 3" in first
-    assert f"successfully saved checkpoint from iteration       3 to {tmp_path}/parts" in first
+    assert f"successfully saved checkpoint from iteration       3 to {tmp_path}/b" in first
     assert re.search("successfully loaded checkpoint from .* at iteration 3", second)
-    assert lines_without_times(first + second) == lines_without_times(whole)
-    ends = [tmp_path / name / "iter_0000006" for name in ("whole", "parts")]
-    assert files(ends[0]) == files(ends[1]) != {}
-    assert read_manifest(ends[0]).run.progress == read_manifest(ends[1]).run.progress
-    if "--fp16" in flags:
-        assert 0 < read_manifest(ends[0]).run.progress.updates < 6
+    assert lines_without_times(first + second) == lines_without_times(uninterrupted)
+    assert_same_state(tmp_path / "a" / "iter_0000006", tmp_path / "b" / "iter_0000006")
 
 
 def test_a_checkpoint_from_tp2_pp2_continues_at_dp3(gpt2, tmp_path):
-    job = gpt2.plus("--fp64 --train-iters 6")
+    job = gpt2.plus("--fp64 --train-iters 6 --eval-iters 1")
     job.plus(f"{TP2} {PP2} --exit-interval 3 --save {tmp_path}").train()
     expected = job.record(untidy=False)["steps"][3:]
     for flags in ("", f"{SHARDED} --micro-batch-size 1"):
@@ -94,8 +111,8 @@ def load_and_save(mpu, job, renumber):
     session = job.start(mpu)
     store = session.trainer.store
     for state in STATES if renumber else ():
-        for piece in store.local_shards(state):
-            piece.values.copy_(numbered(piece.spec, state)[piece.box.within(piece.spec.box)])
+        for shard in store.local_shards(state):
+            shard.values.copy_(numbered(shard.spec, state)[shard.box.within(shard.spec.box)])
     store.copy_main_to_model()
     session.trainer.progress.iteration += 1
     session.save()
@@ -135,20 +152,18 @@ def saved(saved_once, tmp_path):
 
 
 def test_finetuning_takes_the_weights_and_nothing_else(gpt2, saved):
-    weights = gpt2.plus(f"--load {saved}").record(untidy=False)["initial"]
-    job = gpt2.plus("--fp64 --lr 0.003")
+    weights = stored_weights(saved / "iter_0000002")
+    job = gpt2.plus("--fp64 --lr 0.003 --eval-iters 1")
     actual = job.plus(f"--load {saved} --finetune {TP2}").record(untidy=False)
-    expected = job.reference(lambda name, shape: weights[name])
+    expected = job.reference(lambda name, shape: weights[name].double())
     torch.testing.assert_close(actual["steps"][2]["weights"], expected["steps"][2]["weights"], rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("flags", ["--bf16", f"--bf16 {OVERLAP}", "--bf16 --zero-stage 3 --optimizer-cpu-offload"])
 def test_after_a_load_of_weights_alone_a_step_at_rate_0_changes_nothing(gpt2, saved, flags):
-    checkpoint = NativeCheckpoint(saved / "iter_0000002")
-    job = gpt2.plus(f"{flags} --load {saved} --finetune --lr 0 --train-iters 2", dp=2)
+    job = gpt2.plus(f"{flags} --load {saved} --finetune --lr 0 --train-iters 2 --eval-iters 1", dp=2)
     last = job.record(untidy=False)["steps"][-1]
-    for name, shape in checkpoint.shapes.items():
-        stored = checkpoint.read("weight", name, Box((0,) * len(shape), shape))
+    for name, stored in stored_weights(saved / "iter_0000002").items():
         assert torch.equal(last["weights"][name].float(), stored)
         assert torch.equal(last["read"][name].bfloat16(), stored.bfloat16())
 
@@ -230,8 +245,14 @@ def test_another_programs_checkpoints_are_never_replaced(gpt2, tmp_path):
         gpt2.plus(f"--save {tmp_path}").train()
 
 
+@pytest.fixture(scope="module")
+def mock_data_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
 @pytest.mark.parametrize(("version", "tokenizer"), [(1, ELEVEN_IDS), (2, ELEVEN_IDS), (3, CARRIED_BPE)])
-def test_a_checkpoint_of_each_format_version_continues_as_its_run_did(tmp_path, version, tokenizer):
-    log = Job(f"{SAMPLE_FLAGS} {tokenizer} --data-cache-path {tmp_path} --load {SAMPLES}/version_{version}").train()
+def test_a_checkpoint_of_each_format_version_continues_as_its_run_did(mock_data_cache, version, tokenizer):
+    job = Job(f"{SAMPLE_FLAGS} {tokenizer} --data-cache-path {mock_data_cache}")
+    log = job.plus(f"--load {SAMPLES}/version_{version}").train()
     assert "warning" not in log
     assert logged(log, "lm loss") == pytest.approx({3: 2.607404, 4: 2.343764}, abs=2e-6)

@@ -1,4 +1,4 @@
-import shutil
+"""Reading and damaging saved checkpoints."""
 
 from megalite.checkpoint.load import NativeCheckpoint
 from megalite.core.sharding import Box
@@ -14,7 +14,14 @@ def contents(path):
     }
 
 
+def stored_weights(path):
+    checkpoint = NativeCheckpoint(path)
+    shapes = checkpoint.shapes
+    return {name: checkpoint.read("weight", name, Box((0,) * len(shape), shape)) for name, shape in shapes.items()}
+
+
 def kept(root):
+    """The iterations in a folder, with their suffixes: ["2", "4.replaced-1"]."""
     return sorted(path.name.removeprefix("iter_").lstrip("0") for path in root.glob("iter_*"))
 
 
@@ -22,7 +29,3 @@ def flip_a_bit(path, position=-5):
     content = bytearray(path.read_bytes())
     content[position % len(content)] ^= 1
     path.write_bytes(content)
-
-
-def copy_of(root, tmp_path):
-    return shutil.copytree(root, tmp_path / "checkpoints")

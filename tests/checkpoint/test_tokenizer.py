@@ -1,5 +1,6 @@
-"""A checkpoint carries its tokenizer, and only one rank reads the original."""
+"""A checkpoint holds a copy of its tokenizer, and only one rank reads the original."""
 
+import functools
 import json
 import os
 import shutil
@@ -26,19 +27,15 @@ def trained(gpt2, tmp_path_factory):
     flags = "--hidden-size 24 --eval-iters 0 --tokenizer-type HuggingFaceTokenizer --tokenizer-model words"
     job = gpt2.without("--qk-layernorm").plus(flags)
     saving = job.plus(f"--save {folder}/run --save-interval 1 --keep-last-checkpoints 1 --exit-interval 2", dp=2)
-    saving.train(before=_OnlyTheFirstRankIn(folder))
+    saving.train(before=functools.partial(show_only_to_rank_0, folder))
     shutil.rmtree(folder / "words")
     return job, folder / "run"
 
 
-class _OnlyTheFirstRankIn:
-    def __init__(self, folder):
-        self.folder = folder
-
-    def __call__(self, mpu):
-        forbid_the_hub(mpu)
-        if mpu.rank == 0:
-            os.chdir(self.folder)
+def show_only_to_rank_0(folder, mpu):
+    forbid_the_hub(mpu)
+    if mpu.rank == 0:
+        os.chdir(folder)
 
 
 def forbid_the_hub(mpu):

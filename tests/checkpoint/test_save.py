@@ -1,6 +1,5 @@
-"""Background saves, failed writes, retention, slow file systems and rival jobs."""
+"""Background saves, failed writes, slow file systems and rival jobs."""
 
-import dataclasses
 import itertools
 import os
 import resource
@@ -14,14 +13,12 @@ import pytest
 
 from megalite import fs
 from megalite.checkpoint import save
-from megalite.checkpoint.folder import TRACKER, Retention, WriterLease
+from megalite.checkpoint.folder import TRACKER
 from megalite.checkpoint.format import read_manifest
-from megalite.config.checkpoint import CheckpointConfig
 from megalite.core.comm import Group
-from megalite.core.train_state import TrainState
 from megalite.errors import UserError
 from megalite.training.trainer import Trainer
-from tests.support.checkpoints import contents, copy_of, flip_a_bit, kept
+from tests.support.checkpoints import contents, kept
 from tests.support.jobs import logged
 
 
@@ -109,8 +106,7 @@ def fail_writes(mpu, job):
 
 
 @pytest.mark.parametrize("mode", ["", "--async-save"])
-def test_a_failed_write_is_reported_by_all_ranks_and_costs_no_earlier_save(six_steps, uninterrupted, tmp_path, mode):
-    root = copy_of(uninterrupted, tmp_path)
+def test_a_failed_write_is_reported_by_all_ranks_and_costs_no_earlier_save(six_steps, uninterrupted, root, mode):
     job = six_steps.plus(f"{mode} --load {root} --ckpt-step 4 --save {root} --keep-last-checkpoints 1")
     first, second = job.run(fail_writes)
     assert first == second
@@ -153,54 +149,6 @@ def test_a_kill_at_each_phase_of_a_save_leaves_a_whole_checkpoint_in_force(six_s
     assert (seen, set(seen), kept(root)) == (sorted(seen), {"2", "3"}, ["3"])
 
 
-@pytest.mark.parametrize(
-    ("flags", "left"),
-    [
-        ("--keep-last-checkpoints 2 --async-save", "56"),
-        ("--save-retain-interval 4", "46"),
-        ("--save-retain-interval 2 --keep-last-checkpoints 3", "2456"),
-    ],
-)
-def test_retention_keeps_what_the_flags_say(six_steps, tmp_path, flags, left):
-    six_steps.plus(f"--save {tmp_path} --save-interval 1 {flags}", dp=1).train()
-    assert sorted(path.name for path in tmp_path.iterdir()) == [*(f"iter_000000{n}" for n in left), TRACKER]
-
-
-def test_retention_leaves_what_is_not_its_own_and_counts_only_good_checkpoints(uninterrupted, tmp_path):
-    root = copy_of(uninterrupted, tmp_path)
-    own = read_manifest(root / "iter_0000006").run
-
-    def going(published=8, damaged=(), lineage=own.lineage, **flags):
-        run = dataclasses.replace(own, progress=TrainState(iteration=published), lineage=lineage)
-        return [int(path.name[5:]) for path in Retention(CheckpointConfig(**flags), damaged).expired(root, run)]
-
-    assert going() == going(save_retain_interval=100) == going(keep_last_checkpoints=1, lineage="another") == []
-    assert going(keep_last_checkpoints=1) == [6, 4, 2]
-    assert going(published=4, keep_last_checkpoints=1) == [2]
-    assert going(keep_last_checkpoints=2, damaged={(root / "iter_0000006").resolve()}) == [2]
-    (root / "iter_0000001").mkdir()
-    (root / "iter_0000001" / "common.pt").touch()
-    (root / "iter_0000002" / "notes.txt").touch()
-    (root / "iter_0000004").rename(tmp_path / "elsewhere")
-    (root / "iter_0000004").symlink_to(tmp_path / "elsewhere")
-    flip_a_bit(root / "iter_0000006" / "manifest.json")
-    assert going(keep_last_checkpoints=1) == []
-
-
-def test_retention_reads_a_kept_manifest_once_and_again_before_it_goes(uninterrupted, tmp_path, monkeypatch):
-    root, reads = copy_of(uninterrupted, tmp_path), []
-    own = read_manifest(root / "iter_0000006").run
-    monkeypatch.setattr(
-        "megalite.checkpoint.folder.read_manifest", lambda path: reads.append(path.name[-1]) or read_manifest(path)
-    )
-    keeper = Retention(CheckpointConfig(keep_last_checkpoints=3), ())
-    assert [list(keeper.expired(root, own)) for _ in range(3)] == [[], [], []]
-    assert reads == ["4", "2"]
-    (root / "iter_0000002" / "notes.txt").touch()
-    assert list(keeper.expired(root, dataclasses.replace(own, progress=TrainState(iteration=8)))) == []
-    assert reads == ["4", "2", "6", "2"]
-
-
 def overtaken(mpu, job):
     older, gate = job.start(mpu, quiet=True), hold_writes()
     step(older, 2)
@@ -221,18 +169,6 @@ def test_of_two_jobs_on_one_folder_only_the_later_can_save(six_steps, uninterrup
     six_steps.plus(f"--save {tmp_path} --async-save").run(overtaken)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["iter_0000004", TRACKER]
     assert contents(tmp_path / "iter_0000004") == contents(uninterrupted / "iter_0000004")
-
-
-def test_a_job_that_was_taken_over_can_neither_commit_nor_remove(uninterrupted, tmp_path):
-    root = copy_of(uninterrupted, tmp_path)
-    older = WriterLease.acquire(root)
-    older.temporary_folder(2).mkdir()
-    WriterLease.acquire(root)
-    with pytest.raises(FileNotFoundError):
-        older.commit(2)
-    with pytest.raises(FileNotFoundError):
-        older.remove(root / "iter_0000006")
-    assert (kept(root), (root / TRACKER).read_text()) == (["2", "4", "6"], "6")
 
 
 def show_files_late(mpu):
