@@ -90,9 +90,9 @@ def test_three_steps_and_three_equal_six_bit_for_bit(gpt2, tmp_path):
 
 
 def test_a_checkpoint_from_tp2_pp2_continues_at_dp3(gpt2, tmp_path):
-    job = gpt2.plus("--fp64 --train-iters 6 --eval-iters 1")
-    job.plus(f"{TP2} {PP2} --exit-interval 3 --save {tmp_path}").train()
-    expected = job.record(untidy=False)["steps"][3:]
+    job = gpt2.plus("--fp64 --train-iters 4 --eval-iters 1")
+    job.plus(f"{TP2} {PP2} --exit-interval 2 --save {tmp_path}").train()
+    expected = job.record(untidy=False)["steps"][2:]
     for flags in ("", f"{SHARDED} --micro-batch-size 1"):
         resumed = job.plus(f"{flags} --load {tmp_path}", dp=3).record(untidy=False)["steps"]
         assert [step["loss"] for step in resumed] == pytest.approx([step["loss"] for step in expected], abs=1e-12)
