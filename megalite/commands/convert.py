@@ -1,4 +1,4 @@
-"""`megalite convert`: tools/convert_checkpoint.py."""
+"""`megalite convert`, or tools/convert_checkpoint.py: import or export a Hugging Face model."""
 
 import dataclasses
 import re
@@ -32,22 +32,27 @@ class ConvertConfig:
 
     @property
     def shard_bytes(self) -> int:
-        """0 if the flag is no size."""
+        """Return --max-shard-size in bytes, or 0 if it is no size."""
         match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])(I?))?B?", self.max_shard_size.upper())
         if not match:
             return 0
-        return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+        number, prefix, binary = match.groups()
+        base = 1024 if binary else 1000
+        exponent = "KMGT".index(prefix) + 1 if prefix else 0
+        return int(float(number) * base**exponent)
 
     def problems(self, given: Mapping[str, Any]) -> Iterator[str]:
-        ends = {name for name in ("from_hf", "save", "load", "to_hf") if getattr(self, name)}
-        if ends not in ({"from_hf", "save"}, {"load", "to_hf"}):
+        paths = {name for name in ("from_hf", "save", "load", "to_hf") if getattr(self, name)}
+        if paths not in ({"from_hf", "save"}, {"load", "to_hf"}):
             yield "give either --from-hf NAME_OR_DIR --save DIR, or --load DIR --to-hf DIR"
         elif self.from_hf:
             for name in ("family", "dtype", "allow_model_mismatch", *_TOKENIZER_FIELDS):
                 if name in given:
                     yield f"{flag_name(name)} is for --to-hf; --from-hf takes the model as it is"
-        elif self.no_tokenizer and (named := [name for name in _TOKENIZER_FIELDS if name in given]):
-            yield f"--no-tokenizer contradicts {flag_name(named[0])}"
+        elif self.no_tokenizer:
+            tokenizer_flags = [flag_name(name) for name in _TOKENIZER_FIELDS if name in given]
+            if tokenizer_flags:
+                yield f"--no-tokenizer contradicts {tokenizer_flags[0]}"
         if not self.shard_bytes:
             yield f"--max-shard-size {self.max_shard_size}: expected a size such as 500MB or 2GiB"
 
@@ -62,13 +67,13 @@ def main(argv: Sequence[str]) -> None:
     from megalite.checkpoint.base import Checkpoint
     from megalite.checkpoint.tokenizer_flags import stored_tokenizer_flags
     from megalite.fs import terminating_like_ctrl_c
-    from megalite.hf.exporting import export_model
-    from megalite.hf.importing import import_model
+    from megalite.hf.convert import export_model, import_model
 
-    def choose_tokenizer(source: Checkpoint) -> TokenizerConfig:
-        return build(TokenizerConfig, stored_tokenizer_flags(source, given) | given)
+    def choose_tokenizer(checkpoint: Checkpoint) -> TokenizerConfig:
+        return build(TokenizerConfig, stored_tokenizer_flags(checkpoint, given) | given)
 
-    shard_bytes, with_tokenizer = config.shard_bytes, not config.no_tokenizer
+    shard_bytes = config.shard_bytes
+    with_tokenizer = not config.no_tokenizer
     with terminating_like_ctrl_c():
         if config.from_hf:
             root = Path(str(config.save))

@@ -8,10 +8,11 @@ from megalite.config.tokenizer import TokenizerConfig
 
 
 def main(argv: Sequence[str]) -> None:
-    ours, ignored, refusals = set_aside_foreign_flags(argv)
+    own_argv, ignored, refusals = set_aside_foreign_flags(argv)
     description = "Tokenize JSON Lines, JSON arrays, Parquet or plain text into .bin and .idx files."
-    values = FlagParser("megalite preprocess", description, [PreprocessConfig, TokenizerConfig]).read(ours)
-    config, tokenizer_config = build(PreprocessConfig, values), build(TokenizerConfig, values)
+    values = FlagParser("megalite preprocess", description, [PreprocessConfig, TokenizerConfig]).read(own_argv)
+    config = build(PreprocessConfig, values)
+    tokenizer_config = build(TokenizerConfig, values)
     refuse([*refusals, *config.problems(), *tokenizer_config.problems()])
     if "vocab_extra_ids" in values and not tokenizer_config.appends_special_tokens:
         ignored.append("--vocab-extra-ids")

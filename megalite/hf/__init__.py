@@ -1,1 +1,4 @@
-"""Models in from and out to Hugging Face's format, in one CPU process. `transformers` is not needed."""
+"""Conversion from and to Hugging Face's format, in one CPU process and without `transformers`.
+
+Start at `convert.py`. To add a model family, add a table to `families.py`.
+"""

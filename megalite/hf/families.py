@@ -1,18 +1,23 @@
-"""The model families of `transformers` that megalite converts, as data."""
+"""The `transformers` model families that megalite converts. Each is a table of config keys and module names.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+A family that computes nothing new needs only an entry here: `config.py` and `state_dict.py` never name a family.
+"""
+
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-Settings = dict[str, Any]  # a config.json
+HFConfig = dict[str, Any]  # the content of a config.json
 
-QKV, PROJECTION = "self_attention.linear_qkv", "self_attention.linear_proj"
-FC1, FC2 = "mlp.linear_fc1", "mlp.linear_fc2"
-ROUTER, EXPERTS_UP, EXPERTS_DOWN = "mlp.router", "mlp.experts.up", "mlp.experts.down"
-EMBEDDING, HEAD = "embedding.word_embeddings", "output_layer"
-
-# What --use-rope-scaling fixes.
-LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+# megalite's modules. All but the first two are relative to a layer.
+EMBEDDING = "embedding.word_embeddings"
+OUTPUT_LAYER = "output_layer"
+QKV = "self_attention.linear_qkv"
+PROJECTION = "self_attention.linear_proj"
+FC1 = "mlp.linear_fc1"
+FC2 = "mlp.linear_fc2"
+ROUTER = "mlp.router"
+EXPERTS_UP = "mlp.experts.up"
+EXPERTS_DOWN = "mlp.experts.down"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,33 +25,46 @@ class Family:
     name: str  # the model_type
     architecture: str
 
-    keys: Mapping[str, str]  # field of ModelConfig -> key of config.json
-    defaults: Mapping[str, Any]  # of the keys that a config.json may leave out
-    aliases: Mapping[str, str]  # other names of keys
-    fixed: Mapping[str, Any]  # keys that megalite can follow at this value only
+    # config.json
+    keys: dict[str, str]  # ModelConfig field -> key
+    defaults: dict[str, Any]  # of the optional keys. The family has a feature only if the feature's key is here
+    key_aliases: dict[str, str] = field(default_factory=dict)  # another name -> key
+    export_only_keys: dict[str, str] = field(default_factory=dict)  # ModelConfig field -> a second key to write
+    fixed: dict[str, bool] = field(default_factory=dict)  # keys that megalite computes at this value only
     activation_key: str
-    activations: Mapping[str, str]  # theirs -> ours. Of several, export takes the first
-    normalization: str
-    rotary: bool
-    qk_norm: bool = False
-    windows: Literal["none", "all layers", "any layers"] = "none"
-    heads_divide_hidden: bool = False
-    biases: Mapping[str, bool | str]  # our linear layer -> True if it always has one, or the key that decides
+    activations: dict[str, str]  # HF name -> megalite name. Export takes the first that matches
 
-    body: str  # the prefix of all names but the head's
+    # The architecture
+    normalization: str
+    rope: bool
+    qk_norm: bool = False
+    sliding_window: Literal["none", "all layers", "any layers"] = "none"
+    heads_divide_hidden: bool = False
+    biases: dict[str, bool | str] = field(default_factory=dict)  # linear layer -> True, or the key that decides
+    tokenizer_pattern: str | None = None  # part of the regex that AutoTokenizer imposes on any tokenizer.json
+
+    # The state dict
+    base_model: str  # the prefix of all names but lm_head
     layers: str
-    modules: Mapping[str, str]  # ours -> theirs
-    layer_modules: Mapping[str, tuple[str, ...]]  # ours -> theirs, of which ours may fuse several. {} is an expert
+    modules: dict[str, str]  # megalite module -> HF module
+    layer_modules: dict[str, tuple[str, ...]]  # megalite module -> the HF modules that it fuses. {} is an expert
+    module_aliases: dict[str, str] = field(default_factory=dict)  # a part of a stored name -> what it stands for
     transposed: bool = False  # linear weights are [in, out]
-    buffers: str  # matches the tensors in old files that are no weights
+    buffers: str  # a regex for the tensors in old files that are no weights
 
     @property
     def has_experts(self) -> bool:
         return "num_experts" in self.keys
 
-    def has_bias(self, linear: str, settings: Settings) -> bool:
+    def has_bias(self, linear: str, hf_config: HFConfig) -> bool:
         rule = self.biases.get(linear, False)
-        return rule if isinstance(rule, bool) else bool(settings.get(rule))
+        return rule if isinstance(rule, bool) else bool(hf_config.get(rule))
+
+    def variant(self, name: str, architecture: str, **changes: Any) -> "Family":
+        """Derive a family. `keys`, `defaults` and `layer_modules` extend this one's; other fields replace them."""
+        for table in ("keys", "defaults", "layer_modules"):
+            changes[table] = getattr(self, table) | changes.get(table, {})
+        return replace(self, name=name, architecture=architecture, **changes)
 
 
 GPT2 = Family(
@@ -72,7 +90,9 @@ GPT2 = Family(
         "activation_function": "gelu_new",
         "tie_word_embeddings": True,
     },
-    aliases={"hidden_size": "n_embd", "num_attention_heads": "n_head", "num_hidden_layers": "n_layer"},
+    key_aliases={"hidden_size": "n_embd", "num_attention_heads": "n_head", "num_hidden_layers": "n_layer"},
+    # n_ctx is the older name of n_positions, and the only one that llama.cpp's converter reads.
+    export_only_keys={"hidden_dropout": "embd_pdrop", "max_position_embeddings": "n_ctx"},
     fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
     activation_key="activation_function",
     activations={
@@ -81,10 +101,10 @@ GPT2 = Family(
         "relu2": "squared_relu",
     },
     normalization="LayerNorm",
-    rotary=False,
+    rope=False,
     heads_divide_hidden=True,
     biases=dict.fromkeys((QKV, PROJECTION, FC1, FC2), True),
-    body="transformer",
+    base_model="transformer",
     layers="h",
     modules={EMBEDDING: "wte", "embedding.position_embeddings": "wpe", "decoder.final_layernorm": "ln_f"},
     layer_modules={
@@ -99,9 +119,10 @@ GPT2 = Family(
     buffers=r".*\.attn\.(masked_)?bias",
 )
 
-LLAMA = Family(
-    name="llama",
-    architecture="LlamaForCausalLM",
+# What Llama and the families that follow it have in common.
+_LLAMA_STYLE = Family(
+    name="",
+    architecture="",
     keys={
         "num_layers": "num_hidden_layers",
         "hidden_size": "hidden_size",
@@ -115,22 +136,17 @@ LLAMA = Family(
         "init_method_std": "initializer_range",
     },
     defaults={
-        "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-6,
         "attention_dropout": 0.0,
         "initializer_range": 0.02,
         "hidden_act": "silu",
         "tie_word_embeddings": False,
     },
-    aliases={},
-    fixed={},
     activation_key="hidden_act",
     activations={"silu": "swiglu", "swish": "swiglu"},
     normalization="RMSNorm",
-    rotary=True,
-    heads_divide_hidden=True,
-    biases={QKV: "attention_bias", PROJECTION: "attention_bias", FC1: "mlp_bias", FC2: "mlp_bias"},
-    body="model",
+    rope=True,
+    base_model="model",
     layers="layers",
     modules={EMBEDDING: "embed_tokens", "decoder.final_layernorm": "norm"},
     layer_modules={
@@ -142,78 +158,81 @@ LLAMA = Family(
         "pre_mlp_layernorm": ("post_attention_layernorm",),
         FC1: ("mlp.gate_proj", "mlp.up_proj"),
         FC2: ("mlp.down_proj",),
+        ROUTER: ("mlp.gate",),
+        EXPERTS_UP: ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
+        EXPERTS_DOWN: ("mlp.experts.{}.down_proj",),
     },
     buffers=r".*rotary_emb\.inv_freq",
 )
+_QWEN_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "use_sliding_window": False}
 
-MISTRAL = replace(
-    LLAMA,
-    name="mistral",
-    architecture="MistralForCausalLM",
-    defaults={**LLAMA.defaults, "num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
-    windows="all layers",
-    heads_divide_hidden=False,
-    biases={},
+LLAMA = _LLAMA_STYLE.variant(
+    "llama",
+    "LlamaForCausalLM",
+    defaults={"max_position_embeddings": 2048},
+    heads_divide_hidden=True,
+    biases={QKV: "attention_bias", PROJECTION: "attention_bias", FC1: "mlp_bias", FC2: "mlp_bias"},
 )
 
-QWEN2 = replace(
-    MISTRAL,
-    name="qwen2",
-    architecture="Qwen2ForCausalLM",
-    defaults={
-        **MISTRAL.defaults,
-        "num_key_value_heads": 32,
-        "max_position_embeddings": 32768,
-        "use_sliding_window": False,
-        "max_window_layers": 28,
-    },
-    windows="any layers",
+MISTRAL = _LLAMA_STYLE.variant(
+    "mistral",
+    "MistralForCausalLM",
+    defaults={"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+    sliding_window="all layers",
+)
+
+QWEN2 = _LLAMA_STYLE.variant(
+    "qwen2",
+    "Qwen2ForCausalLM",
+    defaults={**_QWEN_DEFAULTS, "num_key_value_heads": 32, "max_window_layers": 28},
+    sliding_window="any layers",
     biases={QKV: True},
+    tokenizer_pattern=r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|",
 )
 
-QWEN3 = replace(
-    QWEN2,
-    name="qwen3",
-    architecture="Qwen3ForCausalLM",
-    defaults={**QWEN2.defaults, "head_dim": 128},
+QWEN3 = _LLAMA_STYLE.variant(
+    "qwen3",
+    "Qwen3ForCausalLM",
+    defaults={**_QWEN_DEFAULTS, "num_key_value_heads": 32, "max_window_layers": 28, "head_dim": 128},
     qk_norm=True,
+    sliding_window="any layers",
     biases={QKV: "attention_bias", PROJECTION: "attention_bias"},
 )
 
-MIXTRAL = replace(
-    MISTRAL,
-    name="mixtral",
-    architecture="MixtralForCausalLM",
+MIXTRAL = MISTRAL.variant(
+    "mixtral",
+    "MixtralForCausalLM",
     keys={
-        **LLAMA.keys,
         "num_experts": "num_local_experts",
         "moe_router_topk": "num_experts_per_tok",
         "moe_ffn_hidden_size": "intermediate_size",
     },
     defaults={
-        **MISTRAL.defaults,
         "rms_norm_eps": 1e-5,
         "rope_theta": 1e6,
         "sliding_window": None,
         "num_local_experts": 8,
         "num_experts_per_tok": 2,
     },
-    aliases={"num_experts": "num_local_experts"},
+    key_aliases={"num_experts": "num_local_experts"},
     layer_modules={
-        **LLAMA.layer_modules,
         ROUTER: ("block_sparse_moe.gate",),
         EXPERTS_UP: ("block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3"),
         EXPERTS_DOWN: ("block_sparse_moe.experts.{}.w2",),
     },
+    module_aliases={".mlp.": ".block_sparse_moe."},  # transformers 5 can save it under either name
 )
 
-QWEN3_MOE = replace(
-    QWEN3,
-    name="qwen3_moe",
-    architecture="Qwen3MoeForCausalLM",
-    keys={**MIXTRAL.keys, "num_experts": "num_experts", "moe_ffn_hidden_size": "moe_intermediate_size"},
+QWEN3_MOE = _LLAMA_STYLE.variant(
+    "qwen3_moe",
+    "Qwen3MoeForCausalLM",
+    keys={
+        "num_experts": "num_experts",
+        "moe_router_topk": "num_experts_per_tok",
+        "moe_ffn_hidden_size": "moe_intermediate_size",
+    },
     defaults={
-        **QWEN2.defaults,
+        **_QWEN_DEFAULTS,
         "num_key_value_heads": 4,
         "intermediate_size": 6144,
         "num_experts": 128,
@@ -222,14 +241,10 @@ QWEN3_MOE = replace(
         "norm_topk_prob": False,
         "decoder_sparse_step": 1,
     },
-    aliases={"num_local_experts": "num_experts"},
-    windows="all layers",
-    layer_modules={
-        **LLAMA.layer_modules,
-        ROUTER: ("mlp.gate",),
-        EXPERTS_UP: ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
-        EXPERTS_DOWN: ("mlp.experts.{}.down_proj",),
-    },
+    key_aliases={"num_local_experts": "num_experts"},
+    qk_norm=True,
+    sliding_window="all layers",
+    biases=QWEN3.biases,
 )
 
 FAMILIES = {family.name: family for family in (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, MIXTRAL, QWEN3_MOE)}

@@ -5,7 +5,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megalite.checkpoint.load import open_checkpoint
-from tests.hf.test_import import assert_imports, refusal
 from tests.support.data import failure, run
 from tests.support.hf import (
     LLAMA_FLAGS,
@@ -14,20 +13,22 @@ from tests.support.hf import (
     UNTIED,
     CommandLine,
     assert_close,
+    assert_imports,
     convert,
     edit,
-    load_their_model,
+    hf_logits,
+    hf_model,
+    load_hf_model,
     read,
+    refusal,
     saved_run,
-    their_logits,
-    their_model,
 )
 from tests.support.jobs import PP2, TP2, logged
 
 # The grouped matmuls of transformers need widths that 4 divides.
 MIXTRAL = {"intermediate_size": 44, "num_local_experts": 12, "num_experts_per_tok": 4, "router_aux_loss_coef": 0.02}
 QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "head_dim": 8}
-THEIRS = {
+HF_MODELS = {
     "mixtral": ("mixtral", MIXTRAL | {"sliding_window": 5, "head_dim": 8}),
     "qwen3_moe": ("qwen3_moe", QWEN | {"norm_topk_prob": True, "mlp_only_layers": [0], "sliding_window": 5}),
     "qwen3_moe not renormalised": (
@@ -38,7 +39,7 @@ THEIRS = {
 }
 
 EXPERTS = f"{LLAMA_FLAGS} {NO_BIAS} --ffn-hidden-size 44 --num-experts 12 --moe-router-topk 3"
-OURS = {
+MEGALITE_MODELS = {
     "mixtral": (
         f"{EXPERTS} {UNTIED} --moe-ffn-hidden-size 20 --window-size 4,0 {TP2} --sequence-parallel {PP2}",
         "mixtral",
@@ -53,14 +54,14 @@ OURS = {
 
 
 def saved(tmp_path, case, **options):
-    kind, settings = THEIRS[case]
-    model = their_model(kind, **settings)
+    kind, settings = HF_MODELS[case]
+    model = hf_model(kind, **settings)
     model.save_pretrained(tmp_path / "hf", **options)
     return model
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("case", THEIRS)
+@pytest.mark.parametrize("case", HF_MODELS)
 def test_imported_experts_give_the_logits_of_transformers(tmp_path, case, fused):
     model = saved(tmp_path, case, save_original_format=not fused)
     assert any("gate_up_proj" in name for name in load_file(tmp_path / "hf" / "model.safetensors")) == fused
@@ -90,15 +91,15 @@ def test_an_imported_mixtral_samples_and_trains_and_keeps_its_balance_loss(tmp_p
     assert losses[12] < losses[1] - 0.3
 
 
-@pytest.mark.parametrize("case", OURS)
+@pytest.mark.parametrize("case", MEGALITE_MODELS)
 def test_exported_experts_give_our_logits_in_transformers(tmp_path, case):
-    flags, family = OURS[case]
+    flags, family = MEGALITE_MODELS[case]
     logits = saved_run(tmp_path / "ours", f"{flags} --moe-aux-loss-coeff 0.03")
     convert("--load", tmp_path / "ours", "--to-hf", tmp_path / "hf", "--max-shard-size", "30KB")
-    model = load_their_model(tmp_path / "hf")
+    model = load_hf_model(tmp_path / "hf")
     assert model.config.model_type == family
     assert model.config.router_aux_loss_coef == pytest.approx(0.03 if family == "mixtral" else 0.02)  # x layers / k
-    assert_close(their_logits(model), logits)
+    assert_close(hf_logits(model), logits)
     as_on_the_hub = "block_sparse_moe.experts.11.w3" if family == "mixtral" else "mlp.experts.11.up_proj"
     assert f"model.layers.2.{as_on_the_hub}.weight" in read(tmp_path / "hf/model.safetensors.index.json")["weight_map"]
 

@@ -12,11 +12,11 @@ from tests.support.hf import (
     UNTIED,
     assert_close,
     convert,
-    load_their_model,
+    hf_logits,
+    load_hf_model,
     random_values,
     read,
     saved_run,
-    their_logits,
 )
 from tests.support.jobs import PP2, TP2
 
@@ -55,9 +55,9 @@ def test_an_exported_model_gives_our_logits_in_transformers(tmp_path, case):
     for family in families:
         named = ("--family", family) if family != families[0] else ()
         convert("--load", tmp_path / "ours", "--to-hf", tmp_path / family, *named)
-        model = load_their_model(tmp_path / family)
+        model = load_hf_model(tmp_path / family)
         assert model.config.model_type == family
-        assert_close(their_logits(model), logits)
+        assert_close(hf_logits(model), logits)
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +71,8 @@ def test_shards_keep_to_their_size(tmp_path, plain, capsys):
     sizes = [sum(x.nbytes for x in load_file(file).values()) for file in tmp_path.glob("*.safetensors")]
     assert len(sizes) > 2 and max(sizes) <= 12 * 1024
     assert read(tmp_path / "model.safetensors.index.json")["metadata"]["total_size"] == sum(sizes)
-    model = load_their_model(tmp_path)
-    assert_close(their_logits(model), plain[1])
+    model = load_hf_model(tmp_path)
+    assert_close(hf_logits(model), plain[1])
     assert model.config.eos_token_id == model.generation_config.eos_token_id == 100
     assert "no tokenizer is written" in capsys.readouterr().out
 
@@ -82,7 +82,7 @@ def test_the_precision_is_the_runs_unless_another_is_named(tmp_path):
     master = random_values("embedding.word_embeddings.weight", (101, 24))
     for dtype, flags in ((torch.bfloat16, ()), (torch.float32, ("--dtype", "float32"))):
         convert("--load", tmp_path / "ours", "--to-hf", tmp_path / str(dtype), *flags)
-        weight = load_their_model(tmp_path / str(dtype)).lm_head.weight
+        weight = load_hf_model(tmp_path / str(dtype)).lm_head.weight
         assert weight.dtype == dtype and torch.equal(weight, master.to(dtype))
 
 

@@ -13,13 +13,12 @@ from tests.support.data import failure, snapshot
 from tests.support.hf import (
     RUN,
     CommandLine,
-    assert_close,
+    assert_imports,
     convert,
     edit,
-    imported_logits,
+    hf_model,
     read,
-    their_logits,
-    their_model,
+    refusal,
 )
 from tests.support.jobs import PP2, TP2, logged
 
@@ -45,20 +44,9 @@ MODELS = {
 
 def saved(tmp_path, case, **options):
     kind, settings = MODELS[case]
-    model = their_model(kind, **settings)
+    model = hf_model(kind, **settings)
     model.save_pretrained(tmp_path / "hf", **options)
     return model
-
-
-def assert_imports(tmp_path, model, *flags, layout=""):
-    convert("--from-hf", tmp_path / "hf", "--save", tmp_path / "ours", *flags)
-    assert_close(imported_logits(tmp_path / "ours", layout), their_logits(model))
-
-
-def refusal(tmp_path, capsys):
-    message = failure(capsys, "convert", "--from-hf", tmp_path / "hf", "--save", tmp_path / "new" / "ours")
-    assert not (tmp_path / "new").exists()
-    return message
 
 
 @pytest.mark.parametrize("case", MODELS)
@@ -67,7 +55,7 @@ def test_an_imported_model_gives_the_logits_of_transformers(tmp_path, case):
 
 
 def test_attention_is_sharp_in_these_models():
-    weights = their_model("llama")(torch.arange(24)[None], output_attentions=True).attentions
+    weights = hf_model("llama")(torch.arange(24)[None], output_attentions=True).attentions
     assert torch.stack(weights)[..., -1, :].amax(-1).mean() > 5 / 24
 
 

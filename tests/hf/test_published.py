@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.data import ROOT
-from tests.support.hf import assert_close, convert, imported_logits, load_their_model, their_logits
+from tests.support.hf import assert_close, convert, hf_logits, imported_logits, load_hf_model
 from tests.support.jobs import PP2, TP2, TP3
 
 pytestmark = pytest.mark.slow
@@ -35,7 +35,7 @@ def test_a_published_model_gives_the_logits_of_transformers_both_ways(tmp_path, 
     except OSError as error:
         pytest.skip(f"the Hugging Face Hub did not supply {name}: {str(error)[:200]}")
     tokens = np.array([ids])
-    expected = their_logits(theirs, tokens)
+    expected = hf_logits(theirs, tokens)
 
     command = [sys.executable, ROOT / "tools/convert_checkpoint.py", "--from-hf", name, "--save", tmp_path / "ours"]
     subprocess.run(command, check=True)
@@ -43,5 +43,5 @@ def test_a_published_model_gives_the_logits_of_transformers_both_ways(tmp_path, 
         assert_close(logits := imported_logits(tmp_path / "ours", layout, tokens), expected, 1e-3)
 
     convert("--load", tmp_path / "ours", "--to-hf", tmp_path / "hf", "--max-shard-size", "200MB")
-    assert_close(their_logits(load_their_model(tmp_path / "hf", dtype=torch.float32), tokens), logits, 1e-3)
+    assert_close(hf_logits(load_hf_model(tmp_path / "hf", dtype=torch.float32), tokens), logits, 1e-3)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")(TEXT).input_ids == ids

@@ -7,12 +7,21 @@ import tokenizers
 from sentencepiece import SentencePieceProcessor
 
 from megalite.config.tokenizer import TokenizerConfig
-from megalite.data.tokenizer import build_tokenizer, tokenizer_files
-from megalite.hf.sentencepiece import convert_sentencepiece
-from megalite.hf.tokenizer_out import export_tokenizer
-from tests.hf.test_tokenizers import LINES, LLAMA2, assert_same_ids, auto_tokenizer, trained_sentencepiece
+from megalite.data.tokenizer import build_tokenizer
+from megalite.hf.tokenizer import export_tokenizer
+from megalite.hf.tokenizer_formats import sentencepiece_to_hf
 from tests.support.data import run
-from tests.support.hf import convert, edit, read, their_model
+from tests.support.hf import (
+    LINES,
+    LLAMA2,
+    assert_same_ids,
+    auto_tokenizer,
+    convert,
+    edit,
+    hf_model,
+    read,
+    trained_sentencepiece,
+)
 
 ADDS_BOS = tokenizers.processors.TemplateProcessing("<b> $A", special_tokens=[("<b>", 3)])
 
@@ -60,7 +69,7 @@ def test_no_bos_is_invented(tmp_path, post_processor, settings, leave_out, bos, 
 @pytest.mark.parametrize("with_tokenizer", [True, False])
 @pytest.mark.parametrize("listed_in", ["config.json", "generation_config.json"])
 def test_no_stop_id_is_lost(tmp_path, capsys, monkeypatch, listed_in, with_tokenizer):
-    their_model("gpt2", eos_token_id=4).save_pretrained(source := tmp_path / "source")
+    hf_model("gpt2", eos_token_id=4).save_pretrained(source := tmp_path / "source")
     edit(source / listed_in, eos_token_id=[5, 4] if with_tokenizer else [4, 5])
     save_words(source)
     convert("--from-hf", source, "--save", tmp_path / "ours", *([] if with_tokenizer else ["--no-tokenizer"]))
@@ -98,7 +107,7 @@ def test_a_legacy_tokenizer_is_exported(tmp_path, kind, bos, eos):
 @pytest.mark.parametrize("beside", ["nothing", "its own", "another", "junk"])
 def test_a_sentencepiece_vocabulary_in_a_tokenizer_json_gets_a_tokenizer_model(tmp_path, beside):
     own = SentencePieceProcessor(model_file=trained_sentencepiece(tmp_path, **LLAMA2))
-    convert_sentencepiece(own).save(str(tmp_path / "tokenizer.json"))
+    sentencepiece_to_hf(own).save(str(tmp_path / "tokenizer.json"))
     if beside == "another":
         trained_sentencepiece(tmp_path, **LLAMA2, pad_id=3)
     if beside == "junk":
@@ -119,4 +128,4 @@ def test_a_config_json_that_is_no_models_is_neither_read_nor_carried(tmp_path, t
     ours, _ = export(tmp_path, tmp_path / "tokenizer.json")
     assert ours.stop_ids == (4,)
     config = TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(tmp_path / "tokenizer.json"))
-    assert tokenizer_files(config).keys() == {"tokenizer.json", "tokenizer_config.json"}
+    assert build_tokenizer(config).read_files().keys() == {"tokenizer.json", "tokenizer_config.json"}

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from megalite.errors import UserError
-from megalite.hf.files import filling
+from megalite.hf.files import atomic_output_folder
 
 
 def fill(folder, content, during=lambda: None):
-    with filling("--to-hf", folder, last=["config.json"]) as draft:
+    with atomic_output_folder("--to-hf", folder, move_last=["config.json"]) as draft:
         (draft / "config.json").write_text(content)
         (draft / content).mkdir()
         (draft / content / "weights").write_text(content)

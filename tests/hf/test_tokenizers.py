@@ -2,46 +2,38 @@
 
 import base64
 import json
-import random
 import shutil
 from pathlib import Path
 
 import pytest
-import sentencepiece
 import tokenizers
 
 from megalite.checkpoint.load import open_checkpoint
 from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.tokenizer import build_tokenizer
-from megalite.hf.tokenizer_out import export_tokenizer
+from megalite.hf.tokenizer import export_tokenizer
 from tests.support.data import failure, run
-from tests.support.hf import LLAMA_FLAGS, NO_BIAS, convert, edit, read, saved_run, their_model
-from tests.support.text import TEXTS
+from tests.support.hf import (
+    LINES,
+    LLAMA2,
+    LLAMA_FLAGS,
+    NO_BIAS,
+    assert_same_ids,
+    convert,
+    edit,
+    hf_model,
+    read,
+    saved_run,
+    trained_sentencepiece,
+)
 
-_random = random.Random(0)
-WORDS = ["".join(_random.choices("etaoinshrdlu12", k=_random.randint(1, 7))) for _ in range(300)]
-LINES = [" ".join(_random.choices(WORDS, k=12)) + "." for _ in range(200)]
-SAMPLES = [*TEXTS, *LINES[:30], " ", "ﬁne Ａ", "a<sep>tea <sep> 1221", "theTea/\n/"]  # noqa: RUF001
 LLAMA = f"{LLAMA_FLAGS} {NO_BIAS}"
-
-
-def auto_tokenizer(folder):
-    import transformers
-
-    return transformers.AutoTokenizer.from_pretrained(folder)
 
 
 def trained_bpe():
     trained = tokenizers.ByteLevelBPETokenizer()
     trained.train_from_iterator(LINES, vocab_size=330, special_tokens=["<|endoftext|>", "<s>"], show_progress=False)
     return trained
-
-
-def trained_sentencepiece(folder, **options):
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(LINES), model_prefix=folder / "sp", minloglevel=2, num_threads=1, **options
-    )
-    return str(folder / "sp.model")
 
 
 def save_chat_tokenizer(folder):
@@ -55,14 +47,6 @@ def save_chat_tokenizer(folder):
     roles = {"bos_token": "<s>", "eos_token": "<|endoftext|>", "pad_token": "<pad>"}
     edit(folder / "tokenizer_config.json", **roles, tokenizer_class="Qwen2Tokenizer", add_bos_token=False)
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}!")
-
-
-def assert_same_ids(folder, ours):
-    theirs = auto_tokenizer(folder)
-    assert [theirs(text).input_ids for text in SAMPLES] == [ours.encode(text) for text in SAMPLES]
-    assert theirs.decode(ours.encode(LINES[0]), skip_special_tokens=True) == LINES[0]
-    assert (len(theirs), theirs.eos_token_id) == (ours.vocab_size, ours.eod)
-    return theirs
 
 
 def exported(tmp_path, model=LLAMA, **fields):
@@ -110,10 +94,6 @@ def test_qwens_own_tokenizer_keeps_the_family_qwen2(tmp_path):
     assert read(tmp_path / "hf" / "config.json")["model_type"] == "qwen2"
 
 
-LLAMA2 = {"model_type": "bpe", "vocab_size": 400, "byte_fallback": True, "normalization_rule_name": "identity"}
-LLAMA2 |= {"remove_extra_whitespaces": False, "split_digits": True}
-
-
 def test_a_sentencepiece_model_is_exported(tmp_path):
     model = trained_sentencepiece(tmp_path, **LLAMA2)
     theirs = exported(tmp_path, tokenizer_type="Llama2Tokenizer", tokenizer_model=model)
@@ -158,7 +138,7 @@ def test_a_tiktoken_vocabulary_is_exported(tmp_path, pattern):
 
 
 def test_an_imported_tokenizer_serves_after_both_folders_have_moved(tmp_path, capsys):
-    their_model("llama", vocab_size=336, eos_token_id=[0, 1]).save_pretrained(source := tmp_path / "source")
+    hf_model("llama", vocab_size=336, eos_token_id=[0, 1]).save_pretrained(source := tmp_path / "source")
     save_chat_tokenizer(source)
     ours = build_tokenizer(TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(source)))
     convert("--from-hf", source, "--save", tmp_path / "ours")
@@ -175,7 +155,7 @@ def test_an_imported_tokenizer_serves_after_both_folders_have_moved(tmp_path, ca
 
 
 def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path, capsys):
-    their_model("gpt2").save_pretrained(source := tmp_path / "source")
+    hf_model("gpt2").save_pretrained(source := tmp_path / "source")
     save_chat_tokenizer(source)
     command = ("convert", "--from-hf", source, "--save", tmp_path / "ours")
     assert "but the model only 101" in failure(capsys, *command)

@@ -2,16 +2,19 @@
 
 import functools
 import json
+import random
 import zlib
 
 import numpy as np
+import sentencepiece
 import torch
 
 from megalite.checkpoint.origin import flags_from_checkpoint
 from megalite.config.parsing import parse_job
 from megalite.training.recipe import Recipe
-from tests.support.data import run
+from tests.support.data import failure, run
 from tests.support.jobs import Job, set_weights
+from tests.support.text import TEXTS
 
 VOCAB, LENGTH = 101, 24
 TOKENS = np.random.default_rng(0).integers(0, 90, (2, LENGTH))
@@ -24,6 +27,13 @@ LLAMA_FLAGS = f"""{GPT2_FLAGS} --group-query-attention --num-query-groups 2 --kv
 NO_BIAS, UNTIED = "--disable-bias-linear", "--untie-embeddings-and-output-weights"
 NULL = f"--tokenizer-type NullTokenizer --vocab-size {VOCAB - 1}"
 
+_random = random.Random(0)
+WORDS = ["".join(_random.choices("etaoinshrdlu12", k=_random.randint(1, 7))) for _ in range(300)]
+LINES = [" ".join(_random.choices(WORDS, k=12)) + "." for _ in range(200)]
+SAMPLES = [*TEXTS, *LINES[:30], " ", "ﬁne Ａ", "a<sep>tea <sep> 1221", "theTea/\n/"]  # noqa: RUF001
+LLAMA2 = {"model_type": "bpe", "vocab_size": 400, "byte_fallback": True, "normalization_rule_name": "identity"}
+LLAMA2 |= {"remove_extra_whitespaces": False, "split_digits": True}
+
 
 def random_values(name, shape, gain=1):
     """Large enough that a query looks at a few keys, and small enough that logits stay near 1."""
@@ -34,7 +44,7 @@ def random_values(name, shape, gain=1):
     return values * (0.35 if sharp else 0.15)
 
 
-def their_model(kind, **settings):
+def hf_model(kind, **settings):
     import transformers
 
     sizes = {"vocab_size": VOCAB, "bos_token_id": 3, "eos_token_id": 5}
@@ -50,7 +60,7 @@ def their_model(kind, **settings):
     return model
 
 
-def load_their_model(folder, **options):
+def load_hf_model(folder, **options):
     import transformers
 
     model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
@@ -59,7 +69,7 @@ def load_their_model(folder, **options):
 
 
 @torch.no_grad()
-def their_logits(model, tokens=TOKENS):
+def hf_logits(model, tokens=TOKENS):
     return model(torch.from_numpy(tokens)).logits
 
 
@@ -80,7 +90,7 @@ class CommandLine(Job):
         return parse_job(self.argv, self.world_size, stored_flags=stored, own_data=self.recipe.dataset is not None)
 
 
-def our_logits(flags, tokens=TOKENS, *, randomize_and_save=False):
+def megalite_logits(flags, tokens=TOKENS, *, randomize_and_save=False):
     """From the trainer's own forward pass, in the layout of the flags."""
     sizes = f"--seq-length {tokens.shape[1]} --global-batch-size {len(tokens)}"
     job = CommandLine(f"{RUN} {sizes} {flags}", recipe=Recipe(dataset=_Rows(tokens)), strict=False)
@@ -103,11 +113,11 @@ def _logits_of_rank(mpu, job, randomize_and_save):
 
 def saved_run(folder, flags, tokenizer=NULL):
     """Save a checkpoint with random weights, and return its logits."""
-    return our_logits(f"{flags} {tokenizer} --save {folder}", randomize_and_save=True)
+    return megalite_logits(f"{flags} {tokenizer} --save {folder}", randomize_and_save=True)
 
 
 def imported_logits(folder, layout="", tokens=TOKENS):
-    return our_logits(f"--load {folder} --finetune --use-checkpoint-args {layout}", tokens)
+    return megalite_logits(f"--load {folder} --finetune --use-checkpoint-args {layout}", tokens)
 
 
 def convert(*words):
@@ -127,3 +137,35 @@ def assert_close(actual, expected, tolerance=1e-5):
     error = (actual - expected).abs().max().item()
     print(f"largest error {error:.1e}, of logits up to {expected.abs().max():.1f}")
     assert error <= tolerance
+
+
+def assert_imports(tmp_path, model, *flags, layout=""):
+    convert("--from-hf", tmp_path / "hf", "--save", tmp_path / "ours", *flags)
+    assert_close(imported_logits(tmp_path / "ours", layout), hf_logits(model))
+
+
+def refusal(tmp_path, capsys):
+    message = failure(capsys, "convert", "--from-hf", tmp_path / "hf", "--save", tmp_path / "new" / "ours")
+    assert not (tmp_path / "new").exists()
+    return message
+
+
+def auto_tokenizer(folder):
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def trained_sentencepiece(folder, **options):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(LINES), model_prefix=folder / "sp", minloglevel=2, num_threads=1, **options
+    )
+    return str(folder / "sp.model")
+
+
+def assert_same_ids(folder, ours):
+    theirs = auto_tokenizer(folder)
+    assert [theirs(text).input_ids for text in SAMPLES] == [ours.encode(text) for text in SAMPLES]
+    assert theirs.decode(ours.encode(LINES[0]), skip_special_tokens=True) == LINES[0]
+    assert (len(theirs), theirs.eos_token_id) == (ours.vocab_size, ours.eod)
+    return theirs

@@ -1,1 +1,1 @@
-"""Text files to datasets: `streams` -> `formats` -> `encoder`, in `workers` -> `run`, which writes."""
+"""Text files to .bin and .idx datasets: `readers` makes batches, `workers` tokenize them, and `run` writes them."""

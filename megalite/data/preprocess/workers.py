@@ -1,105 +1,205 @@
-"""An ordered map over worker processes, with bounded work in flight.
+"""The pool of worker processes, and what each does: parse the records of a batch and tokenize their texts.
 
-Each worker has a pipe of its own, so the death of either end reaches the other as end-of-file. The standard
-pools share their pipes, and can wait for ever when a worker is killed.
+Every worker imports this module, so it imports neither numpy nor the file readers.
 """
 
 import itertools
+import json
 import multiprocessing
 import os
+import reprlib
 import signal
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection, wait
+import threading
+from array import array
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
+from megalite.config.tokenizer import TokenizerConfig
+from megalite.data.tokenizer import Tokenizer, build_tokenizer
 from megalite.errors import UserError
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-TASKS_PER_WORKER = 4  # how far the others may run ahead of a slow task
+TASKS_PER_WORKER = 4  # how far the other workers may run ahead of a slow task
+JSON_TOO_COMPLEX = "the JSON is nested too deeply or holds too long a number"
 
 
-def ordered_map(
-    function: Callable[[Task], Result], tasks: Iterator[Task], workers: int
+@dataclass(frozen=True)
+class Batch:
+    """A worker's task: consecutive records of one file."""
+
+    location: str  # precedes a record's number in messages: "a.jsonl, line"
+    numbers: Sequence[int]
+    records: str | list[Any]  # a string holds lines that are not yet split or parsed
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        records = self.records.split("\n") if isinstance(self.records, str) else self.records
+        return zip(self.numbers, records, strict=True)
+
+    def texts(self, keys: Sequence[str]) -> Iterator[tuple[int, list[list[str] | None]]]:
+        """Yield each record's number and, for each key, its texts or None for null. Blank lines are skipped."""
+        for number, record in self:
+            try:
+                if isinstance(self.records, str):
+                    line = record.removeprefix("\ufeff")  # on any line, since `cat` keeps each file's BOM
+                    if not line or line.isspace():
+                        continue
+                    record = _parse_json_line(line)
+                yield number, [_texts_of_key(record, key) for key in keys]
+            except UserError as error:
+                raise UserError(f"{self.location} {number}: {error}") from None
+
+
+def _parse_json_line(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        hint = "each line must be one object" if line.lstrip()[0] in '{["' else "for plain text, give --plain-text"
+        raise UserError(f"broken JSON ({error.msg}: column {error.colno}); {hint}") from None
+    except (ValueError, RecursionError):
+        raise UserError(JSON_TOO_COMPLEX) from None
+
+
+def _texts_of_key(record: Any, key: str) -> list[str] | None:
+    if not isinstance(record, dict):
+        raise UserError(f"each record must be one JSON object, not {_excerpt(record)}")
+    if key not in record:
+        raise UserError(missing_key_message(key, record))
+    value = record[key]
+    if value is None:
+        return None
+    texts = value if isinstance(value, list) else [value]
+    for text in texts:
+        if not isinstance(text, str):
+            raise UserError(f"{key!r} must be a string or a list of strings, not {_excerpt(value)}")
+        try:
+            if not text.isascii():
+                text.encode()  # fails on a surrogate, which JSON can hold as an escape
+        except UnicodeEncodeError as error:
+            raise UserError(f"{key!r} holds the lone surrogate {text[error.start]!a}, which is no character") from None
+    return texts
+
+
+def missing_key_message(key: str, present: Iterable[str]) -> str:
+    names = ", ".join(map(repr, list(present)[:30]))
+    return f"no key {key!r}; --json-keys can name {names or 'nothing here'}"
+
+
+def _excerpt(value: object) -> str:
+    text = reprlib.repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+@dataclass
+class EncodedDocuments:
+    """The documents of one key in one batch, as `DatasetWriter.add` takes them."""
+
+    tokens: array = field(default_factory=lambda: array("I"))  # fills several times faster than a signed type
+    sequence_lengths: list[int] = field(default_factory=list)
+    sequences_per_document: list[int] = field(default_factory=list)
+    num_null: int = 0
+
+    def append(self, sequences: Iterable[Any], eod: int | None) -> None:
+        """Add a document. Empty sequences are dropped; a document with none left stays, without an end token."""
+        count = 0
+        for sequence in filter(len, sequences):
+            if isinstance(sequence, list):
+                self.tokens.fromlist(sequence)
+            else:
+                self.tokens.frombytes(sequence.tobytes())
+            self.sequence_lengths.append(len(sequence))
+            count += 1
+        self.sequences_per_document.append(count)
+        if count and eod is not None:
+            self.tokens.append(eod)
+            self.sequence_lengths[-1] += 1
+
+
+@dataclass
+class BatchEncoder:
+    """Tokenizes batches. Each worker gets a copy, and loads the tokenizer at its first batch."""
+
+    tokenizer_config: TokenizerConfig
+    keys: Sequence[str]
+    eod: int | None  # appended to each document
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return build_tokenizer(self.tokenizer_config)
+
+    def __call__(self, batch: Batch) -> list[EncodedDocuments]:
+        encode = self.tokenizer.encode_array or self.tokenizer.encode
+        outputs = [EncodedDocuments() for _ in self.keys]
+        records = list(batch.texts(self.keys))  # parsing all first is measurably faster than taking turns
+        for number, fields in records:
+            try:
+                for texts, output in zip(fields, outputs, strict=True):
+                    if texts is None:
+                        output.num_null += 1
+                    else:
+                        output.append(map(encode, texts), self.eod)
+            except UserError as error:
+                raise UserError(f"{batch.location} {number}: {error}") from None
+        return outputs
+
+
+def parallel_map(
+    function: Callable[[Task], Result], tasks: Iterator[Task], num_workers: int
 ) -> Generator[Result, None, None]:
-    """Like `map`, also in which `UserError` of `function` comes first. Close the generator to end the workers."""
-    first = list(itertools.islice(tasks, workers))
-    if len(first) < 2:
-        yield from map(function, itertools.chain(first, tasks))
+    """Like `map`, in worker processes and with a bounded number of tasks in flight. Closing it ends the workers."""
+    first_tasks = list(itertools.islice(tasks, num_workers))
+    num_workers = len(first_tasks)
+    tasks = itertools.chain(first_tasks, tasks)
+    if num_workers < 2:
+        yield from map(function, tasks)
         return
-    with _started(function, len(first)) as pipes:
-        for result in _dispatch(itertools.chain(first, tasks), pipes):
-            if isinstance(result, UserError):
-                raise result
-            yield result
-
-
-def _dispatch(tasks: Iterator[Task], idle: list[Connection]) -> Iterator[Any]:
-    window = TASKS_PER_WORKER * len(idle)
-    busy: dict[Any, int] = {}  # pipe -> number of its task; one task each, so the two ends never both send
-    results: dict[int, Any] = {}
-    sent = delivered = 0
-    task = next(tasks, None)
-    while task is not None or delivered < sent:
-        if task is not None and idle and sent < delivered + window:
-            pipe = idle.pop()
-            with _noticing_death():
-                pipe.send(task)
-            busy[pipe], sent = sent, sent + 1
-            task = next(tasks, None)
-        elif delivered in results:
-            yield results.pop(delivered)
-            delivered += 1
-        else:
-            ready: list[Any] = wait(busy)
-            with _noticing_death():
-                results |= {busy.pop(pipe): pipe.recv() for pipe in ready}
-            idle += ready
-
-
-@contextmanager
-def _noticing_death() -> Iterator[None]:
+    context = multiprocessing.get_context("spawn")  # a fork would inherit the locks that other threads hold
+    pool = ProcessPoolExecutor(num_workers, context, initializer=_init_worker, initargs=(function,))
+    in_flight: deque[Future] = deque()
     try:
-        yield
-    except (EOFError, OSError):
+        for task in tasks:
+            in_flight.append(_submit(pool, task))
+            if len(in_flight) >= TASKS_PER_WORKER * num_workers:
+                yield in_flight.popleft().result()
+        while in_flight:
+            yield in_flight.popleft().result()
+    except BrokenExecutor:
         raise UserError("a worker process died; if memory ran out, lower --workers") from None
-
-
-@contextmanager
-def _started(function: Callable[[Any], Any], count: int) -> Iterator[list[Connection]]:
-    from megalite.fs import handling  # not above, where it would load numpy before `_serve` runs
-
-    context = multiprocessing.get_context("spawn")  # a fork would inherit the other pipes, and locks held by threads
-    pipes, processes = [], []
-    try:
-        for _ in range(count):
-            ours, theirs = context.Pipe()
-            pipes.append(ours)
-            process = context.Process(target=_serve, args=(function, theirs), daemon=True)
-            with handling(signal.SIG_IGN, signal.SIGINT), theirs:  # inherited: only the parent answers Ctrl-C
-                process.start()
-                processes.append(process)
-        yield list(pipes)
     finally:
-        for process in processes:
-            process.kill()
-            process.join()
-        for pipe in pipes:
-            pipe.close()
+        pool.shutdown(cancel_futures=True)
 
 
-def _serve(function: Callable[[Any], Any], pipe: Connection) -> None:
+def _submit(pool: ProcessPoolExecutor, task: Any) -> Future:
+    """Submit with SIGINT blocked. A worker that starts now inherits that, so only the parent answers Ctrl-C."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return pool.submit(_run_task, task)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+_worker_function: Callable[[Any], Any]  # set once in each worker, so that the function keeps its state between tasks
+
+
+def _init_worker(function: Callable[[Any], Any]) -> None:
+    global _worker_function
+    _worker_function = function
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or loading numpy would start a thread for each core in each worker
-    while True:
-        try:
-            task = pipe.recv()
-        except (EOFError, OSError):  # the parent has gone
-            return
-        try:
-            result = function(task)
-        except UserError as error:
-            result = error
-        with suppress(OSError):
-            pipe.send(result)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _run_task(task: Any) -> Any:
+    return _worker_function(task)
+
+
+def _exit_with_parent() -> None:
+    """End this worker if the parent is killed. The pool would leave it waiting for tasks."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,94 +1,70 @@
-"""Tokenizers under Megatron's names, giving Megatron's ids."""
+"""Tokenizers under Megatron's --tokenizer-type names, giving Megatron's ids."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
+from pathlib import Path
+from typing import Any
 
 from megalite.config.flags import refuse
 from megalite.config.tokenizer import SENTENCEPIECE_TYPES, TokenizerConfig
-from megalite.data.tokenizer.base import Tokenizer, gist, identify
-from megalite.data.tokenizer.files import tokenizer_files, with_files_in
-from megalite.data.tokenizer.huggingface import load_gpt2_bpe, load_huggingface
-from megalite.data.tokenizer.sentencepiece import load_sentencepiece
-from megalite.data.tokenizer.tiktoken import load_tiktoken
+from megalite.data.tokenizer.base import STORED_FILE_NAMES, Tokenizer, error_summary
+from megalite.data.tokenizer.huggingface import load_huggingface
+from megalite.data.tokenizer.megatron import NULL_NAME, load_gpt2_bpe, load_null, load_sentencepiece, load_tiktoken
 from megalite.errors import UserError
 
-NULL_NAME = "NullTokenizer"
+__all__ = ["NULL_NAME", "Tokenizer", "build_tokenizer", "with_files_in"]
 
-Ids = TypeVar("Ids")
-
-__all__ = ["NULL_NAME", "Tokenizer", "build_tokenizer", "tokenizer_files", "with_files_in"]
+_LOADERS = {
+    **dict.fromkeys(SENTENCEPIECE_TYPES, load_sentencepiece),
+    "GPT2BPETokenizer": load_gpt2_bpe,
+    "HuggingFaceTokenizer": load_huggingface,
+    "TikTokenizer": load_tiktoken,
+    "NullTokenizer": load_null,
+}
 
 
 def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
     refuse(list(config.problems()))
-    loaded = _load(config)
+    tokenizer = _LOADERS[config.tokenizer_type](config)
     tokenizer = dataclasses.replace(
-        loaded,
-        encode=_reporting_failure(loaded.encode),
-        encode_array=_reporting_failure(loaded.encode_array) if loaded.encode_array else None,
+        tokenizer,
+        encode=_with_user_errors(tokenizer.encode),
+        encode_array=_with_user_errors(tokenizer.encode_array) if tokenizer.encode_array else None,
     )
     # A retrained tokenizer.json can keep the post-processor of its parent, and with it the parent's BOS id.
-    for marker in tokenizer.encode(""):
-        if marker >= tokenizer.vocab_size:
+    for added_id in tokenizer.encode(""):
+        if added_id >= tokenizer.vocab_size:
             raise UserError(
-                f"the tokenizer {tokenizer.name} adds the id {marker} to every text, but has only "
+                f"the tokenizer {tokenizer.name} adds the id {added_id} to every text, but has only "
                 f"{tokenizer.vocab_size:,} ids; correct the post_processor in its tokenizer.json, "
                 "or give --tokenizer-hf-no-include-special-tokens"
             )
     return tokenizer
 
 
-def _load(config: TokenizerConfig) -> Tokenizer:
-    if config.tokenizer_type in SENTENCEPIECE_TYPES:
-        return load_sentencepiece(config)
-    if config.tokenizer_type == "GPT2BPETokenizer":
-        return load_gpt2_bpe(config)
+def with_files_in(config: TokenizerConfig, folder: Path) -> TokenizerConfig:
+    """Return the config that loads the same tokenizer offline, from `Tokenizer.read_files()` saved in `folder`."""
+    folder = folder.absolute()  # so that a missing folder is never taken for a name on the Hub
     if config.tokenizer_type == "HuggingFaceTokenizer":
-        return load_huggingface(config)
-    if config.tokenizer_type == "TikTokenizer":
-        return load_tiktoken(config)
-    return _null_tokenizer(config)
+        return dataclasses.replace(config, tokenizer_model=str(folder))
+    paths = {field: str(folder / name) for field, name in STORED_FILE_NAMES[config.tokenizer_type].items()}
+    return dataclasses.replace(config, **paths)  # type: ignore[arg-type]
 
 
-def _reporting_failure(encode: Callable[[str], Ids]) -> Callable[[str], Ids]:
-    """tiktoken's regex engine gives up on a million spaces, and a vocabulary without <unk> on an unknown word."""
+def _with_user_errors(encode: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Wrap `encode`, which can fail: tiktoken on a million spaces, a vocabulary without <unk> on an unknown word."""
 
-    def checked(text: str) -> Ids:
+    def checked_encode(text: str) -> Any:
         try:
             return encode(text)
         except (UserError, KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in a Rust library is no Exception
-            raise UserError(f"the tokenizer fails on this text of {len(text):,} characters: {gist(error)}") from None
+            cause = error_summary(error)
+            raise UserError(f"the tokenizer fails on this text of {len(text):,} characters: {cause}") from None
 
-    return checked
+    return checked_encode
 
 
-def _null_tokenizer(config: TokenizerConfig) -> Tokenizer:
-    """The text is the ids themselves, in decimal with spaces between."""
-    size, pad_id = config.vocab_size, config.null_tokenizer_pad_id
-    assert size is not None
-    end_id = size if config.null_tokenizer_eod_id is None else config.null_tokenizer_eod_id
-    vocab_size = max(size, end_id + 1)
-    stop_ids = tuple(config.null_tokenizer_stop_ids)
-    if max(stop_ids, default=0) >= vocab_size:
-        raise UserError(f"--null-tokenizer-stop-ids {max(stop_ids)} is not among the ids from 0 to {vocab_size - 1}")
-
-    def encode(text: str) -> list[int]:
-        words = text.split()
-        for word in words:
-            if not (word.isdecimal() and len(word) < 20 and int(word) < vocab_size):
-                raise UserError(f"NullTokenizer reads ids from 0 to {vocab_size - 1}, not {word[:40]!r}")
-        return [int(word) for word in words]
-
-    return Tokenizer(
-        name=NULL_NAME,
-        vocab_size=vocab_size,
-        encode=encode,
-        decode=lambda ids: " ".join(str(int(token)) for token in ids),
-        end_id=end_id,
-        pad_id=None if pad_id == -1 else pad_id,
-        identity=identify(vocab_size, end_id),
-        declared_stop_ids=stop_ids,
-    )
+def tokenizer_files(config: TokenizerConfig) -> dict[str, bytes]:  # SHIM: call read_files() on the built tokenizer
+    return build_tokenizer(config).read_files()  # SHIM

@@ -1,12 +1,22 @@
-"""What the rest of megalite knows about a tokenizer."""
+"""The interface that every type of tokenizer has."""
 
 import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from megalite.config.tokenizer import SENTENCEPIECE_TYPES
 from megalite.errors import UserError
+
+# For the types whose flags name single files: config field -> the file's name in a checkpoint.
+STORED_FILE_NAMES: dict[str, dict[str, str]] = {
+    **{kind: {"tokenizer_model": "tokenizer.model"} for kind in SENTENCEPIECE_TYPES},
+    "GPT2BPETokenizer": {"vocab_file": "vocab.json", "merge_file": "merges.txt"},
+    "TikTokenizer": {"tokenizer_model": "tiktoken.json"},
+    "NullTokenizer": {},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,19 +27,22 @@ class Tokenizer:
     decode: Callable[[Sequence[int]], str]  # leaves out special tokens, and ids that the vocabulary lacks
     end_id: int | None
     pad_id: int | None
-    identity: str  # see `identify`
+    identity: str  # see `vocabulary_hash`
+    read_files: Callable[[], dict[str, bytes]]  # by file name; for a checkpoint to store, and for other ranks to load
     encode_array: Callable[[str], Any] | None = None  # the same ids as a numpy int32 array, where that is faster
-    declared_stop_ids: tuple[int, ...] = ()  # by the model's configs, such as a chat model's end of turn
+    declared_stop_ids: tuple[int, ...] = ()  # from the model's configs, such as a chat model's end of turn
+    backend: Any = None  # for export: the object of sentencepiece, tiktoken, tokenizers or transformers
+    folder: Path | None = None  # for export: where a Hugging Face tokenizer's files are
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        """Every id that ends generation, once each. The end token comes first."""
-        ends = () if self.end_id is None else (self.end_id,)
-        return tuple(dict.fromkeys((*ends, *self.declared_stop_ids)))
+        """Return every id that ends generation, once each. The end-of-document token comes first."""
+        end_ids = () if self.end_id is None else (self.end_id,)
+        return tuple(dict.fromkeys(end_ids + self.declared_stop_ids))
 
     @property
     def eod(self) -> int:
-        """The id that ends a document."""
+        """Return the end-of-document id, for callers that cannot do without one."""
         if self.end_id is None:
             raise UserError(
                 f"the tokenizer {self.name} has no end-of-document token; train a SentencePiece model with an eos_id, "
@@ -39,15 +52,15 @@ class Tokenizer:
 
     @property
     def pad(self) -> int | None:
-        """The id that gets no loss. Padding that shares the end token's id would hide every real ending."""
+        """Return the id that gets no loss. A pad id that is also the end id would mask every real ending."""
         return None if self.pad_id == self.end_id else self.pad_id
 
 
-def identify(vocabulary: object, end_id: int | None) -> str:
+def vocabulary_hash(vocabulary: object, end_id: int | None) -> str:
     """Hash what the ids mean. File names, file layout and library versions do not enter."""
     return hashlib.sha256(json.dumps([vocabulary, end_id], sort_keys=True).encode()).hexdigest()
 
 
-def gist(error: BaseException) -> str:
-    """A library's message on one short line."""
+def error_summary(error: BaseException) -> str:
+    """Return a library's message as one short line."""
     return " ".join(str(error).split())[:300] or type(error).__name__

@@ -1,3 +1,5 @@
+"""`megalite preprocess` on files as users have them, and on bad ones."""
+
 import bz2
 import codecs
 import gzip
@@ -9,9 +11,9 @@ import tarfile
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zstandard
 
-from megalite.data.preprocess import records, streams
+from megalite.data.preprocess import readers
+from megalite.data.preprocess.readers import zstd
 from tests.support import megatron_oracle as oracle
 from tests.support.data import NULL, failure, file_bytes, run, snapshot, stored
 from tests.support.text import TEXTS, texts_of
@@ -32,9 +34,7 @@ def parquet(rows):
 @pytest.fixture(autouse=True)
 def small_batches(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(records, "BATCH_BYTES", 100)
-    monkeypatch.setattr(streams, "PIECE_BYTES", 100)
-    monkeypatch.setattr(streams, "ZSTD_INPUT_BYTES", 50)
+    monkeypatch.setattr(readers, "BATCH_CHARS", 100)
 
 
 def command(*inputs):
@@ -67,15 +67,16 @@ FORMS = {
     "blank lines.jsonl": b"\n" + CLEAN.replace(b"\n", b"\n \n\n"),
     "no final newline [1].jsonl": CLEAN[:-1],
     "members.jsonl.gz": gzip.compress(CLEAN[:999], mtime=0) + gzip.compress(CLEAN[999:], mtime=0),
-    "frames.jsonl.zst": zstandard.compress(CLEAN[:999]) + zstandard.compress(b"") + zstandard.compress(CLEAN[999:]),
+    "frames.jsonl.zst": zstd.compress(CLEAN[:999]) + zstd.compress(b"") + zstd.compress(CLEAN[999:]),
     "unpacked.jsonl.gz": CLEAN,
     **{f"{name}.jsonl": CLEAN.decode().encode(name) for name in ("utf-16", "utf-16-be", "utf-32", "utf-32-le")},
     "array.json": ARRAY,
     "one line.json.gz": gzip.compress(json.dumps(RECORDS).encode("utf-16"), mtime=0),
     "joined arrays.json": f"{json.dumps(RECORDS[:9])}\n[]\ufeff{json.dumps(RECORDS[9:])}".encode(),
+    "from pandas.json": json.dumps([record | {"score": float("nan")} for record in RECORDS]).encode(),
     "rows.parquet": parquet(RECORDS),
     "lines.txt": TEXT.encode(),
-    "notepad.TXT.zst": zstandard.compress(TEXT.replace("\n", "\r\n\r\n").encode("utf-16")),
+    "notepad.TXT.zst": zstd.compress(TEXT.replace("\n", "\r\n\r\n").encode("utf-16")),
     "json lines.txt": CLEAN,
 }
 
@@ -195,6 +196,7 @@ BAD = {
     "in, line 1: 'text' must be a string or a list of strings, not [1, 2]": b'{"text": [1, 2]}',
     "in, line 1: 'text' holds the lone surrogate '\\ud83d'": b'{"text": "\\ud83d"}',
     "in, line 201: a lone surrogate": (CLEAN.decode() + '{"text": "\ud83d"}').encode("utf-16", "surrogatepass"),
+    "in, line 2: 'text' holds the lone surrogate": b'[\n{"text": "\\ud83d 1"}]',
     "in, line 201: each record must be one JSON object": CLEAN + b'[{"text": "1"}]',
     "in, line 1: broken JSON (Expecting value: column 1); for plain text, give --plain-text": b"Call me",
     "in, line 801: broken JSON array (expected ',', found the end)": ARRAY[:-2],
@@ -207,10 +209,10 @@ BAD = {
     "in, line 1: the JSON is nested too deeply": b"[" * 1_000_000,
     "in, line 1: NullTokenizer reads ids from 0 to 999, not '1000'": b'{"text": "1000"}',
     "in is truncated: its compressed": gzip.compress(CLEAN, mtime=0)[:-3],
-    "in is truncated": zstandard.compress(CLEAN) + zstandard.compress(CLEAN)[:-1],
+    "in is truncated": zstd.compress(CLEAN) + zstd.compress(CLEAN)[:-1],
     "in is damaged: CRC": gzip.compress(CLEAN, mtime=0)[:-8] + bytes(8),
-    "in is damaged": zstandard.compress(CLEAN) + b"not a frame",
-    "in begins like UTF-16LE text, but is damaged": CLEAN.decode().encode("utf-16")[:-1],
+    "in is damaged": zstd.compress(CLEAN) + b"not a frame",
+    "in begins like UTF-16 text, but is damaged": CLEAN.decode().encode("utf-16")[:-1],
     "in is a tar archive": gzip.compress(tarfile.TarInfo("a.jsonl").tobuf() + CLEAN, mtime=0),
     "in is compressed with bzip2": bz2.compress(CLEAN),
     "found no 'text' to tokenize in in": b"\n",

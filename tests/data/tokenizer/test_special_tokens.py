@@ -10,12 +10,11 @@ from megalite.data.batches import Collator
 from megalite.data.indexed_dataset import IndexedDataset, write_dataset
 from megalite.data.provenance import read_provenance
 from megalite.errors import UserError
-from tests.data.test_tokenizer import assert_same_ids, huggingface_folder, load
 from tests.support import megatron_oracle as oracle
 from tests.support.data import failure, run, stored
 from tests.support.jobs import Job
 from tests.support.reading import TINY
-from tests.support.text import TEXTS
+from tests.support.text import TEXTS, assert_same_ids, huggingface_folder, load
 
 MODEL = [*TINY.split(), "--train-iters", "1", "--train-data-path", "out_text_document"]
 TEXT = "the quick <extra> fox"
@@ -108,7 +107,7 @@ def test_tiktoken_gives_megatrons_ids(tmp_path, pattern):
 
 
 def test_a_tokenizer_record_of_version_1_is_read():
-    record = read_provenance(IndexedDataset(str(Path(__file__).parent / "sample_text_document")))
+    record = read_provenance(IndexedDataset(str(Path(__file__).parents[1] / "sample_text_document")))
     assert (record.identity, record.end_id, record.added_ids, record.append_eod) == (
         "0123456789abcdef",
         65535,

@@ -2,15 +2,15 @@
 
 import json
 import shutil
+from unittest import mock
 
 import huggingface_hub
 import pytest
 
 from megalite.config.tokenizer import TokenizerConfig
-from megalite.data.tokenizer import build_tokenizer, tokenizer_files, with_files_in
+from megalite.data.tokenizer import build_tokenizer, with_files_in
 from megalite.errors import UserError
-from tests.data.test_tokenizer import byte_level_bpe, byte_ranks, huggingface_folder
-from tests.support.text import TEXTS
+from tests.support.text import TEXTS, byte_level_bpe, byte_ranks, huggingface_folder
 
 OWN_TOKENIZER = """
 from transformers import PreTrainedTokenizer
@@ -44,22 +44,22 @@ def huggingface(model, **flags):
     return TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(model), **flags)
 
 
-def behaviour(config):
-    tokenizer = build_tokenizer(config)
+def behaviour(tokenizer):
     return tokenizer.identity, tokenizer.stop_ids, tokenizer.pad_id, [tokenizer.encode(text) for text in TEXTS]
 
 
 def assert_carried(config, source, target):
     """Return the names of the files."""
-    expected = behaviour(config)
-    files = tokenizer_files(config)
+    tokenizer = build_tokenizer(config)
+    expected = behaviour(tokenizer)
+    files = tokenizer.read_files()
     shutil.rmtree(source)
     target.mkdir()
     for name, content in files.items():
         (target / name).write_bytes(content)
-    carried = with_files_in(config, target)
+    carried = build_tokenizer(with_files_in(config, target))
     assert behaviour(carried) == expected
-    assert tokenizer_files(carried) == files
+    assert carried.read_files() == files
     return set(files)
 
 
@@ -82,7 +82,7 @@ def test_the_files_that_flags_name_are_carried(tmp_path, source, train_sentencep
     assert_carried(config, source, tmp_path / "c")
 
     null = TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=9)
-    assert (tokenizer_files(null), with_files_in(null, tmp_path)) == ({}, null)
+    assert (build_tokenizer(null).read_files(), with_files_in(null, tmp_path)) == ({}, null)
 
 
 def test_a_name_on_the_hub_is_carried_with_its_settings_and_without_weights(tmp_path, source, monkeypatch):
@@ -90,8 +90,10 @@ def test_a_name_on_the_hub_is_carried_with_its_settings_and_without_weights(tmp_
     (source / "generation_config.json").write_text('{"eos_token_id": [2, 0]}')
     for name in ("chat_template.jinja", "model.safetensors", "modeling.py"):
         (source / name).write_text("content")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, allow_patterns: str(source))
+    download = mock.Mock(return_value=str(source))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     names = assert_carried(huggingface("owner/model"), source, tmp_path / "target")
+    download.assert_called_once()
     assert names == {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"}
 
 
@@ -127,8 +129,15 @@ def test_a_missing_relative_path_is_called_one(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
     with pytest.raises(UserError, match=f"^--tokenizer-model {name}: no such file or folder in {tmp_path}") as error:
-        tokenizer_files(huggingface(name))
+        build_tokenizer(huggingface(name))
     assert ("Hub" in str(error.value)) == (name == "base/tokenizer")
+
+
+def test_a_cached_tokenizer_json_serves_when_the_hub_cannot_be_reached(source, monkeypatch):
+    cached = huggingface_folder(source, eos_token="</s>") / "tokenizer.json"
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=OSError("offline")))
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda name, file: str(cached))
+    assert behaviour(build_tokenizer(huggingface("owner/model"))) == behaviour(build_tokenizer(huggingface(source)))
 
 
 @pytest.mark.parametrize(

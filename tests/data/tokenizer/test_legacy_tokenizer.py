@@ -7,10 +7,9 @@ import pytest
 from sentencepiece import SentencePieceProcessor
 
 from megalite.errors import UserError
-from tests.data.test_tokenizer import byte_level_bpe, byte_ranks, load
 from tests.support.data import run, stored
 from tests.support.jobs import logged
-from tests.support.text import TEXTS
+from tests.support.text import TEXTS, byte_level_bpe, byte_ranks, load
 
 
 @pytest.fixture(scope="module")

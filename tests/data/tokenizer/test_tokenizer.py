@@ -1,4 +1,5 @@
-import base64
+"""Each type of tokenizer gives Megatron's ids, or a message."""
+
 import json
 import shutil
 import sys
@@ -6,52 +7,11 @@ import sys
 import pytest
 import tokenizers
 
-from megalite.config.tokenizer import SENTENCEPIECE_TYPES, TokenizerConfig
-from megalite.data.tokenizer import build_tokenizer
+from megalite.config.tokenizer import SENTENCEPIECE_TYPES
 from megalite.errors import UserError
 from tests.support import megatron_oracle as oracle
 from tests.support.data import NULL, failure, run, stored
-from tests.support.text import TEXTS
-
-WITH_SPECIALS = [*TEXTS, "a<|endoftext|>b </s> <s><pad> <extra> c"]
-
-
-def load(kind, model=None, **flags):
-    return build_tokenizer(TokenizerConfig(tokenizer_type=kind, tokenizer_model=model and str(model), **flags))
-
-
-def byte_level_bpe(*special_tokens):
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    options = {"special_tokens": list(special_tokens), "initial_alphabet": alphabet, "show_progress": False}
-    backend.train_from_iterator(TEXTS, tokenizers.trainers.BpeTrainer(vocab_size=280, **options))
-    return backend
-
-
-def byte_ranks(folder):
-    """A TikTokenizer vocabulary of the 256 bytes alone."""
-    ranks = [{"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode()} for byte in range(256)]
-    (folder / "ranks.json").write_text(json.dumps(ranks))
-    return str(folder / "ranks.json")
-
-
-def huggingface_folder(folder, **settings):
-    """</s> is 0, <s> is 1 and starts every text, <pad> is 2, and <extra> is added after the vocabulary."""
-    backend = byte_level_bpe("</s>", "<s>", "<pad>")
-    backend.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    backend.add_tokens(["<extra>"])
-    backend.enable_truncation(4)
-    backend.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", **settings}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder
-
-
-def assert_same_ids(ours, theirs):
-    assert [ours.encode(text) for text in WITH_SPECIALS] == [theirs.tokenize(text) for text in WITH_SPECIALS]
-    assert (ours.vocab_size, ours.eod) == (theirs.vocab_size, theirs.eod)
+from tests.support.text import TEXTS, assert_same_ids, byte_level_bpe, byte_ranks, huggingface_folder, load
 
 
 @pytest.mark.parametrize("kind", SENTENCEPIECE_TYPES)

@@ -9,13 +9,13 @@ import tracemalloc
 from unittest import mock
 
 import pytest
-import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megalite.data.indexed_dataset import IndexedDataset, open_writers, token_type
 from megalite.data.inspection import describe_dataset, document_text
-from megalite.data.preprocess import streams
+from megalite.data.preprocess import readers
+from megalite.data.preprocess.readers import zstd
 from megalite.errors import UserError
 from tests.support.text import texts_of
 
@@ -24,9 +24,9 @@ seeded = settings(max_examples=200, derandomize=True, deadline=None, database=No
 TEXTS = st.text(st.sampled_from('a "\\{}[],\n\r\t\0\x0b\x0c\x1c\x85\u2028\u2029\ufeff\u0a0dé日🙂'), max_size=20)
 VALUES = st.lists(st.one_of(TEXTS, st.none(), st.lists(TEXTS, max_size=3)), min_size=1, max_size=8)
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
-PACKINGS = st.sampled_from([bytes, lambda data: gzip.compress(data, mtime=0), zstandard.compress])
+PACKINGS = st.sampled_from([bytes, lambda data: gzip.compress(data, mtime=0), zstd.compress])
 SCRAPS = st.sampled_from([b"", b"\n", b"\r", b'"', b"\\", b"{", b"}", b",", b"]", b"\\ud800", b"\xff", b"1", b" "])
-CHECKED_ZSTD = zstandard.ZstdCompressor(write_checksum=True)
+CHECKED_ZSTD = {zstd.CompressionParameter.checksum_flag: 1}
 HUGE = st.sampled_from([2**31 - 1, 2**31, 2**32, 2**61, 2**63, 2**64 - 1]).map(lambda n: n.to_bytes(8, "little"))
 
 
@@ -45,14 +45,10 @@ def allocating_under(size):
         tracemalloc.stop()
 
 
-def read(folder, content, piece_bytes):
-    """With pieces so small that every character lies at some border."""
+def read(folder, content, chunk_chars):
+    """Read in chunks so small that every character lies at some border."""
     (folder / "in").write_bytes(content)
-    peek = streams.peek
-    with (
-        mock.patch.object(streams, "PIECE_BYTES", piece_bytes),
-        mock.patch.object(streams, "peek", lambda pieces, size=4: peek(pieces, size)),
-    ):
+    with mock.patch.object(readers, "BATCH_CHARS", chunk_chars):
         return texts_of(folder / "in")
 
 
@@ -78,11 +74,11 @@ def damaged(draw, content, scraps):
 
 @seeded
 @given(st.data(), VALUES, st.booleans(), ENCODINGS, PACKINGS, st.integers(1, 40))
-def test_every_spelling_of_the_records_gives_them_back(folder, data, values, array, encoding, pack, piece_bytes):
+def test_every_spelling_of_the_records_gives_them_back(folder, data, values, array, encoding, pack, chunk_chars):
     text = serialized(data.draw, values, array)
     text = text.rstrip("\n") if data.draw(st.booleans()) else text
     text = text.replace("\n", data.draw(st.sampled_from(["\n", "\r\n", "\r"])))
-    assert read(folder, pack(text.encode(encoding)), piece_bytes) == as_lists(values)
+    assert read(folder, pack(text.encode(encoding)), chunk_chars) == as_lists(values)
 
 
 def whole_file_reading(content):
@@ -103,10 +99,10 @@ def whole_file_reading(content):
 
 @settings(seeded, max_examples=500)
 @given(st.data(), VALUES, st.booleans(), st.integers(1, 40))
-def test_damaged_json_is_read_as_a_whole_file_parser_reads_it(folder, data, values, array, piece_bytes):
+def test_damaged_json_is_read_as_a_whole_file_parser_reads_it(folder, data, values, array, chunk_chars):
     content = damaged(data.draw, serialized(data.draw, values, array).encode(), SCRAPS)
     try:
-        result = read(folder, content, piece_bytes)
+        result = read(folder, content, chunk_chars)
     except UserError:
         result = None
     assert result == whole_file_reading(content)
@@ -116,13 +112,13 @@ def test_damaged_json_is_read_as_a_whole_file_parser_reads_it(folder, data, valu
 @given(st.data(), VALUES, st.sampled_from(["gzip", "zstd"]))
 def test_a_damaged_archive_is_refused_or_gives_the_same_records(folder, data, values, kind):
     content = serialized(data.draw, values, array=False).encode()
-    packed = gzip.compress(content, mtime=0) if kind == "gzip" else CHECKED_ZSTD.compress(content)
+    packed = gzip.compress(content, mtime=0) if kind == "gzip" else zstd.compress(content, options=CHECKED_ZSTD)
     with contextlib.suppress(UserError):
         assert read(folder, packed[:4] + damaged(data.draw, packed[4:], st.binary(max_size=2)), 64) == as_lists(values)
 
 
 @seeded
-@given(st.sampled_from([b"", b"[", b"\xff\xfe", b"PAR1", b"\x1f\x8b", *streams.ZSTD_MAGIC]), st.binary(), SCRAPS)
+@given(st.sampled_from([b"", b"[", b"\xff\xfe", b"PAR1", b"\x1f\x8b", *readers.ZSTD_MAGIC]), st.binary(), SCRAPS)
 def test_noise_gives_no_record_and_no_crash(folder, start, noise, end):
     with contextlib.suppress(UserError):
         assert read(folder, start + noise + end, 7) == []
@@ -133,8 +129,8 @@ def test_noise_gives_no_record_and_no_crash(folder, start, noise, end):
     [(b'{"text": "', b"a", {}), (b'[{"text": "', b"a", {}), (b"[[", b"1,", {}), (b"a", b"a\n", {"plain_text": "file"})],
 )
 def test_a_record_of_a_gigabyte_is_refused_in_little_memory(folder, start, filler, flags):
-    frame = zstandard.compress(filler.rjust(64) * 2**18)
-    (folder / "in").write_bytes(zstandard.compress(start) + frame * 64)
+    frame = zstd.compress(filler.rjust(64) * 2**18)
+    (folder / "in").write_bytes(zstd.compress(start) + frame * 64)
     with allocating_under(100 << 20), pytest.raises(UserError, match="line 1: the record is over 1 MiB"):
         texts_of(folder / "in", max_record_mib=1, **flags)
 

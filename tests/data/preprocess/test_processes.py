@@ -12,11 +12,11 @@ from contextlib import closing, suppress
 
 import pytest
 
-from megalite.data.preprocess.workers import TASKS_PER_WORKER, ordered_map
+from megalite.data.preprocess.workers import TASKS_PER_WORKER, parallel_map
 from megalite.errors import UserError
 from tests.support.data import NULL, ROOT, snapshot, stored
 
-LINES = b'{"text": "1 2 3"}\n' * 60_000  # several batches
+LINES = b'{"text": "1 2 3"}%s\n' % (b" " * 500) * 2000  # four batches
 PREPROCESS = [sys.executable, ROOT / "tools/preprocess_data.py", *map(str, NULL), "--workers", "2"]
 
 
@@ -27,7 +27,7 @@ def test_the_tools_work_from_any_folder_without_torch(tmp_path):
     subprocess.run([*PREPROCESS, "--input", "in", "--output-prefix", "parts/a"], **options)
     merge = [sys.executable, ROOT / "tools/merge_datasets.py"]
     subprocess.run([*merge, "--input", "parts", "--output-prefix", "all"], **options)
-    assert stored(tmp_path / "all") == [[1, 2, 3]] * 60_000
+    assert stored(tmp_path / "all") == [[1, 2, 3]] * 2000
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -57,7 +57,7 @@ def test_a_failed_write_leaves_nothing(tmp_path):
         cwd=tmp_path,
         capture_output=True,
         timeout=120,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000)),
     )
     assert result.returncode == 1 and b"cannot write out_text_document" in result.stderr
     assert list(snapshot(tmp_path)) == ["in"]
@@ -65,13 +65,13 @@ def test_a_failed_write_leaves_nothing(tmp_path):
 
 def test_a_dead_worker_is_an_error_and_not_a_hang():
     with pytest.raises(UserError, match="a worker process died"):
-        list(ordered_map(signal.raise_signal, iter([signal.SIGWINCH] * 5 + [signal.SIGKILL]), 2))
+        list(parallel_map(signal.raise_signal, iter([signal.SIGWINCH] * 5 + [signal.SIGKILL]), 2))
     assert not multiprocessing.active_children()
 
 
 def test_a_slow_task_holds_back_the_input():
     taken = itertools.count()
     tasks = (0.5 if next(taken) == 0 else 0 for _ in range(1000))
-    with closing(ordered_map(time.sleep, tasks, 2)) as results:
+    with closing(parallel_map(time.sleep, tasks, 2)) as results:
         next(results)
     assert next(taken) <= 2 * TASKS_PER_WORKER + 1
