@@ -34,7 +34,7 @@ _UNSUPPORTED_MAGIC = {
     rb"(?s).{257}ustar(\x0000|  \x00)": "a tar archive",
 }
 _TEXT_SUFFIX = re.compile(r"(?i)\.(txt|text|md)(\.gz|\.zstd?)?$")
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _NOT_JSON_SPACE = re.compile(r"[^ \t\n\ufeff]")
 
 _Record = tuple[int, Any, int]  # line or row number, record, size
@@ -49,7 +49,7 @@ def read_batches(file: io.BufferedReader, path: str, config: PreprocessConfig, r
 
     location = f"{path}, line"
     chunks = _read_text(file, path)
-    start = next(chunks, "")
+    start = next(chunks, b"")
     chunks = itertools.chain([start], chunks)
     if config.plain_text or (_TEXT_SUFFIX.search(path) and not _JSON_START.match(start)):
         if len(keys) > 1:
@@ -59,13 +59,13 @@ def read_batches(file: io.BufferedReader, path: str, config: PreprocessConfig, r
         lines = itertools.chain.from_iterable(_read_lines(chunks, location, limit))
         documents = _read_plain_text(lines, config.plain_text or "line", keys[0], location, limit)
         return _batched(documents, location, limit)
-    if start.lstrip().startswith("["):
+    if start.lstrip().startswith(b"["):
         return _batched(_JsonArrayReader(chunks, location, limit), location, limit)
     return _read_lines(chunks, location, limit)
 
 
-def _read_text(file: io.BufferedReader, path: str) -> Iterator[str]:
-    """Yield a file's text in chunks, with LF for every line end, whatever its compression and encoding."""
+def _read_text(file: io.BufferedReader, path: str) -> Iterator[bytes]:
+    """Yield a file's text as chunks of valid UTF-8 with LF line ends, whatever its compression and encoding."""
     try:
         stream = _decompress(file, path)
         start = stream.peek(512)
@@ -78,9 +78,9 @@ def _read_text(file: io.BufferedReader, path: str) -> Iterator[str]:
         text = io.TextIOWrapper(stream, encoding, errors)
         line = 1
         for chunk in iter(lambda: text.read(BATCH_CHARS), ""):
-            chunk.encode()  # fails on a surrogate
-            line += chunk.count("\n")
-            yield chunk
+            data = chunk.encode()  # fails on a surrogate
+            line += data.count(b"\n")
+            yield data
         text.detach()  # or it would close the file
     except UnicodeEncodeError as error:
         line += chunk.count("\n", 0, error.start)
@@ -109,25 +109,22 @@ def _decompress(file: io.BufferedReader, path: str) -> Any:
     return file
 
 
-def _read_lines(chunks: Iterator[str], location: str, limit: int) -> Iterator[Batch]:
+def _read_lines(chunks: Iterator[bytes], location: str, limit: int) -> Iterator[Batch]:
     """Yield the complete lines of each chunk as a batch. The workers split and parse them."""
     number = 1
-    open_line: list[str] = []  # the parts of the line that no chunk has ended yet
-    open_bytes = 0
+    open_line = bytearray()  # the line that no chunk has ended yet
     for chunk in chunks:
-        lines, newline, rest = chunk.rpartition("\n")
+        lines, newline, rest = chunk.rpartition(b"\n")
         if newline:
-            _check_size(open_bytes + len(chunk[: chunk.index("\n")].encode()), limit, location, number)
-            numbers = range(number, number + chunk.count("\n"))
-            yield Batch(location, numbers, "".join([*open_line, lines]))
+            _check_size(len(open_line) + chunk.index(b"\n"), limit, location, number)
+            numbers = range(number, number + chunk.count(b"\n"))
+            yield Batch(location, numbers, b"".join([open_line, lines]))
             number = numbers.stop
-            open_line = []
-            open_bytes = 0
-        open_line.append(rest)
-        open_bytes += len(rest.encode())
-        _check_size(open_bytes, limit, location, number)
-    if open_bytes:
-        yield Batch(location, [number], "".join(open_line))
+            open_line.clear()
+        open_line += rest
+        _check_size(len(open_line), limit, location, number)
+    if open_line:
+        yield Batch(location, [number], bytes(open_line))
 
 
 def _read_plain_text(
@@ -165,7 +162,7 @@ class _JsonArrayReader:
     ijson would not read the same files: it refuses NaN, and its fast backend turns a lone surrogate into "?".
     """
 
-    def __init__(self, chunks: Iterator[str], location: str, limit: int) -> None:
+    def __init__(self, chunks: Iterator[bytes], location: str, limit: int) -> None:
         self._chunks = chunks
         self._location = location
         self._limit = limit
@@ -226,9 +223,9 @@ class _JsonArrayReader:
         rest = self._text[self._position :]
         _check_size(len(rest), self._limit, self._location, self._line)
         wanted = min(len(rest), self._limit - len(rest))
-        more = "".join(itertools.islice(self._chunks, 1 + wanted // BATCH_CHARS))
+        more = b"".join(itertools.islice(self._chunks, 1 + wanted // BATCH_CHARS))
         if more:
-            self._text = rest + more
+            self._text = rest + more.decode()
             self._position = 0
         return bool(more)
 

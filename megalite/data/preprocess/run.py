@@ -127,7 +127,7 @@ def _read_files(paths: list[str], config: PreprocessConfig, bar: tqdm, report: R
                 empty = False
                 if file.seekable():
                     bar.update(start + file.tell() - bar.n)
-                elif isinstance(batch.records, str):
+                elif isinstance(batch.records, bytes):
                     bar.update(len(batch.records))
                 yield batch
         if empty:

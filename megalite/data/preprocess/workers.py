@@ -35,17 +35,19 @@ class Batch:
 
     location: str  # precedes a record's number in messages: "a.jsonl, line"
     numbers: Sequence[int]
-    records: str | list[Any]  # a string holds lines that are not yet split or parsed
+    records: bytes | list[Any]  # bytes are lines that are not yet split or parsed
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
-        records = self.records.split("\n") if isinstance(self.records, str) else self.records
+        records = self.records
+        if isinstance(records, bytes):
+            records = [line.decode() for line in records.split(b"\n")]
         return zip(self.numbers, records, strict=True)
 
     def texts(self, keys: Sequence[str]) -> Iterator[tuple[int, list[list[str] | None]]]:
         """Yield each record's number and, for each key, its texts or None for null. Blank lines are skipped."""
         for number, record in self:
             try:
-                if isinstance(self.records, str):
+                if isinstance(self.records, bytes):
                     line = record.removeprefix("\ufeff")  # on any line, since `cat` keeps each file's BOM
                     if not line or line.isspace():
                         continue
