@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megalite.config.data import TokenizerConfig
 from megalite.config.flags import FlagParser, build, flag, flag_name, refuse
-from megalite.config.tokenizer import TokenizerConfig
 from megalite.hf.families import FAMILIES
 
 _TOKENIZER_FIELDS = [field.name for field in dataclasses.fields(TokenizerConfig)]
@@ -64,9 +64,9 @@ def main(argv: Sequence[str]) -> None:
     refuse(list(config.problems(given)))
 
     # Imported late, so that --help and flag errors come at once.
-    from megalite.checkpoint.base import Checkpoint
-    from megalite.checkpoint.tokenizer_flags import stored_tokenizer_flags
-    from megalite.fs import terminating_like_ctrl_c
+    from megalite.checkpoint.format import Checkpoint
+    from megalite.checkpoint.tokenizer import stored_tokenizer_flags
+    from megalite.fs import sigterm_as_interrupt
     from megalite.hf.convert import export_model, import_model
 
     def choose_tokenizer(checkpoint: Checkpoint) -> TokenizerConfig:
@@ -74,7 +74,7 @@ def main(argv: Sequence[str]) -> None:
 
     shard_bytes = config.shard_bytes
     with_tokenizer = not config.no_tokenizer
-    with terminating_like_ctrl_c():
+    with sigterm_as_interrupt():
         if config.from_hf:
             root = Path(str(config.save))
             import_model(config.from_hf, root, shard_bytes=shard_bytes, with_tokenizer=with_tokenizer, report=print)

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from megalite.config.data import PreprocessConfig, TokenizerConfig
 from megalite.config.flags import FlagParser, build, refuse
-from megalite.config.preprocess import PreprocessConfig, set_aside_foreign_flags
-from megalite.config.tokenizer import TokenizerConfig
+from megalite.config.megatron_flags import filter_preprocess_flags
 
 
 def main(argv: Sequence[str]) -> None:
-    own_argv, ignored, refusals = set_aside_foreign_flags(argv)
+    own_argv, ignored, refusals = filter_preprocess_flags(argv)
     description = "Tokenize JSON Lines, JSON arrays, Parquet or plain text into .bin and .idx files."
     values = FlagParser("megalite preprocess", description, [PreprocessConfig, TokenizerConfig]).read(own_argv)
     config = build(PreprocessConfig, values)
@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> None:
 
     # Imported late, so that --help and flag errors come at once.
     from megalite.data.preprocess.run import preprocess
-    from megalite.fs import terminating_like_ctrl_c
+    from megalite.fs import sigterm_as_interrupt
 
-    with terminating_like_ctrl_c():
+    with sigterm_as_interrupt():
         preprocess(config, tokenizer_config, print)

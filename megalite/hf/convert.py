@@ -8,16 +8,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megalite.checkpoint.base import Checkpoint
 from megalite.checkpoint.compatibility import check_stock_gpt
 from megalite.checkpoint.folder import TRACKER, checkpoint_path, find_checkpoint
+from megalite.checkpoint.format import Checkpoint, RunMetadata
 from megalite.checkpoint.load import open_checkpoint
-from megalite.checkpoint.manifest import RunMetadata
+from megalite.checkpoint.save import save_full_tensors
+from megalite.checkpoint.shards import plan_shards, write_safetensors
 from megalite.checkpoint.tokenizer import tokenizer_checksums
-from megalite.checkpoint.whole import plan_shards, save_whole_tensors, write_safetensors
+from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build, refuse
 from megalite.config.model import ModelConfig
-from megalite.config.tokenizer import TokenizerConfig
 from megalite.core.sharding import Box
 from megalite.core.train_state import TrainState
 from megalite.data.tokenizer.huggingface import HF_FILES, VOCABULARY_FILES, read_json_object
@@ -76,7 +76,7 @@ def import_model(name: str, root: Path, *, shard_bytes: int, with_tokenizer: boo
             origin="huggingface",
         )
         sizes = {parameter: math.prod(shape) * widest_dtype.itemsize for parameter, shape in adapter.shapes.items()}
-        save_whole_tensors(temporary, run, plan_shards(sizes, shard_bytes), read_parameter, tokenizer_files)
+        save_full_tensors(temporary, run, plan_shards(sizes, shard_bytes), read_parameter, tokenizer_files)
 
     if not all(adapter.hf_names.values()):
         report("the biases that this model lacks are zeros here, and will train: no flag leaves out just those")

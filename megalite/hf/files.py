@@ -31,7 +31,7 @@ from torch import Tensor
 from megalite.data.tokenizer.base import error_summary
 from megalite.data.tokenizer.huggingface import download_from_hub, read_json_object
 from megalite.errors import UserError
-from megalite.fs import STOP_SIGNALS, handling, sync
+from megalite.fs import STOP_SIGNALS, AtomicWrite, fsync, signal_handler
 from megalite.hf.families import Family
 from megalite.hf.state_dict import LM_HEAD
 
@@ -177,7 +177,7 @@ def atomic_output_folder(flag: str, folder: Path, move_last: Sequence[str]) -> I
                 yield temporary
                 _commit(temporary, folder, move_last)
             finally:
-                with handling(signal.SIG_IGN, *STOP_SIGNALS), suppress(OSError):
+                with signal_handler(signal.SIG_IGN, *STOP_SIGNALS), suppress(OSError):
                     _remove_leftovers(folder)
     finally:
         with suppress(OSError):
@@ -222,17 +222,15 @@ def _leftover_error(flag: str, folder: Path) -> UserError:
 
 def _commit(temporary: Path, folder: Path, move_last: Sequence[str]) -> None:
     for path in temporary.rglob("*"):
-        sync(path)
+        fsync(path)
     names = [path.name for path in temporary.iterdir() if path.name not in move_last]
     names += move_last
-    with handling(signal.SIG_IGN, *STOP_SIGNALS):
-        record = temporary.with_suffix(".json")
-        write_json(record, {"draft": temporary.name, "names": names})
-        sync(record)
-        record.rename(temporary.with_name(_MOVING))
+    with AtomicWrite() as write:
+        write.create(temporary.with_name(_MOVING)).write(json.dumps({"draft": temporary.name, "names": names}).encode())
+    with signal_handler(signal.SIG_IGN, *STOP_SIGNALS):
         for name in names:
             (temporary / name).rename(folder / name)
-        sync(folder)
+        fsync(folder)
 
 
 def _half_moved(unfinished: Path) -> list[str]:

@@ -10,8 +10,8 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from megalite.config.execution import ComputeConfig
 from megalite.config.model import ModelConfig
+from megalite.config.parallel import ComputeConfig
 from megalite.core.kernels.backends import Kernels
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU

@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 from sentencepiece import SentencePieceProcessor
 
-from megalite.config.tokenizer import TokenizerConfig
+from megalite.config.data import TokenizerConfig
 from megalite.data.tokenizer import build_tokenizer
 from megalite.hf.tokenizer import export_tokenizer
 from megalite.hf.tokenizer_formats import sentencepiece_to_hf

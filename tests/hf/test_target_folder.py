@@ -28,14 +28,14 @@ def killed_states(tmp_path, monkeypatch):
     states = []
 
     def copying_first(method):
-        def call(path, *args):
+        def call(path, *args, **options):
             states.append(shutil.copytree(tmp_path / "live", tmp_path / f"killed{len(states)}"))
-            return method(path, *args)
+            return method(path, *args, **options)
 
         return call
 
     with monkeypatch.context() as patch:
-        for name in ("rename", "unlink"):
+        for name in ("rename", "replace", "unlink"):
             patch.setattr(Path, name, copying_first(getattr(Path, name)))
         fill(tmp_path / "live", "old")
     return states

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from megalite.checkpoint.load import open_checkpoint
-from megalite.config.tokenizer import TokenizerConfig
+from megalite.config.data import TokenizerConfig
 from megalite.data.tokenizer import build_tokenizer
 from megalite.hf.tokenizer import export_tokenizer
 from tests.support.data import failure, run

@@ -9,7 +9,7 @@ import numpy as np
 import sentencepiece
 import torch
 
-from megalite.checkpoint.origin import flags_from_checkpoint
+from megalite.checkpoint.resume import flags_from_checkpoint
 from megalite.config.parsing import parse_job
 from megalite.training.recipe import Recipe
 from tests.support.data import failure, run

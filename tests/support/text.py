@@ -5,8 +5,7 @@ import json
 
 import tokenizers
 
-from megalite.config.preprocess import PreprocessConfig
-from megalite.config.tokenizer import TokenizerConfig
+from megalite.config.data import PreprocessConfig, TokenizerConfig
 from megalite.data.preprocess.readers import read_batches
 from megalite.data.tokenizer import build_tokenizer
 

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from megalite.config.preprocess import PreprocessConfig
+from megalite.config.data import PreprocessConfig
 from megalite.data.preprocess.workers import JSON_TOO_COMPLEX, Batch, missing_key_message
 from megalite.data.tokenizer.base import error_summary
 from megalite.errors import Report, UserError

@@ -12,12 +12,17 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from megalite.config.preprocess import PreprocessConfig
-from megalite.config.tokenizer import TokenizerConfig
-from megalite.data.indexed_dataset import DatasetWriter, IndexedDataset, open_writers, token_type
+from megalite.config.data import PreprocessConfig, TokenizerConfig
+from megalite.data.indexed_dataset import (
+    DatasetWriter,
+    IndexedDataset,
+    Provenance,
+    open_writers,
+    token_type,
+    write_provenance,
+)
 from megalite.data.preprocess.readers import read_batches
 from megalite.data.preprocess.workers import Batch, BatchEncoder, EncodedDocuments, parallel_map
-from megalite.data.provenance import Provenance, write_provenance
 from megalite.data.tokenizer import Tokenizer, build_tokenizer
 from megalite.errors import Report, UserError
 

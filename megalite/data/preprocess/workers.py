@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
-from megalite.config.tokenizer import TokenizerConfig
+from megalite.config.data import TokenizerConfig
 from megalite.data.tokenizer import Tokenizer, build_tokenizer
 from megalite.errors import UserError
 

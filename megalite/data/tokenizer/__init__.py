@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from megalite.config.data import SENTENCEPIECE_TYPES, TokenizerConfig
 from megalite.config.flags import refuse
-from megalite.config.tokenizer import SENTENCEPIECE_TYPES, TokenizerConfig
 from megalite.data.tokenizer.base import STORED_FILE_NAMES, Tokenizer, error_summary
 from megalite.data.tokenizer.huggingface import load_huggingface
 from megalite.data.tokenizer.megatron import NULL_NAME, load_gpt2_bpe, load_null, load_sentencepiece, load_tiktoken

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megalite.config.tokenizer import SENTENCEPIECE_TYPES
+from megalite.config.data import SENTENCEPIECE_TYPES
 from megalite.errors import UserError
 
 # For the types whose flags name single files: config field -> the file's name in a checkpoint.

@@ -16,7 +16,7 @@ from typing import Any
 
 import tokenizers
 
-from megalite.config.tokenizer import TokenizerConfig
+from megalite.config.data import TokenizerConfig
 from megalite.data.tokenizer.base import Tokenizer, error_summary, vocabulary_hash
 from megalite.errors import UserError
 

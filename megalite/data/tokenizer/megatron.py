@@ -14,8 +14,8 @@ from pathlib import Path
 import tokenizers
 from sentencepiece import SentencePieceProcessor
 
+from megalite.config.data import TokenizerConfig
 from megalite.config.flags import flag_name
-from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.tokenizer.base import STORED_FILE_NAMES, Tokenizer, vocabulary_hash
 from megalite.data.tokenizer.huggingface import GPT2_END, wrap_backend
 from megalite.errors import UserError

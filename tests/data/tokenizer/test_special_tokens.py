@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from megalite.data.batches import Collator
-from megalite.data.indexed_dataset import IndexedDataset, write_dataset
-from megalite.data.provenance import read_provenance
+from megalite.data.dataloader import Collator
+from megalite.data.indexed_dataset import IndexedDataset, read_provenance, write_dataset
 from megalite.errors import UserError
 from tests.support import megatron_oracle as oracle
 from tests.support.data import failure, run, stored

@@ -7,7 +7,7 @@ import sys
 import pytest
 import tokenizers
 
-from megalite.config.tokenizer import SENTENCEPIECE_TYPES
+from megalite.config.data import SENTENCEPIECE_TYPES
 from megalite.errors import UserError
 from tests.support import megatron_oracle as oracle
 from tests.support.data import NULL, failure, run, stored

@@ -7,7 +7,7 @@ from unittest import mock
 import huggingface_hub
 import pytest
 
-from megalite.config.tokenizer import TokenizerConfig
+from megalite.config.data import TokenizerConfig
 from megalite.data.tokenizer import build_tokenizer, with_files_in
 from megalite.errors import UserError
 from tests.support.text import TEXTS, byte_level_bpe, byte_ranks, huggingface_folder
