@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from megalite.checkpoint.format import Checkpoint, RunMetadata
-from megalite.config.execution import ParallelConfig
 from megalite.config.flags import REQUIRED, build, flag_name, on_resume, refuse
-from megalite.config.job import TOPICS, Config, as_json
+from megalite.config.job import SECTIONS, Config, as_json
 from megalite.config.model import ModelConfig
-from megalite.config.rules import idle_flags
+from megalite.config.parallel import ParallelConfig
+from megalite.config.rules import unmet_requirements
 from megalite.data.tokenizer import Tokenizer
 from megalite.errors import Report, UserError, some_of
 
@@ -107,8 +107,8 @@ def check_config(
 def _changed_flags(config: Config, run: RunMetadata) -> Iterator[str]:
     """Describe each changed flag that has an effect, unless it is declared free on resume or is checked elsewhere."""
     flags = config.stored_flags()
-    ignored = idle_flags(config, flags)
-    for section in TOPICS.values():
+    ignored = unmet_requirements(config, flags)
+    for section in SECTIONS.values():
         for field in dataclasses.fields(section):
             if on_resume(section, field) != "listed" or field.name in ignored:
                 continue

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from megalite.checkpoint.format import INDEX, MANIFEST, TOKENIZER_FOLDER, RunMetadata, detect_corruption, read_manifest
-from megalite.config.checkpoint import CheckpointConfig
+from megalite.config.training import CheckpointConfig
 from megalite.errors import CorruptCheckpointError, Report, UserError, describe
 from megalite.fs import exists, fsync, is_folder, list_folder, retry_io, sync_folder, transient_cause, write_synced
 

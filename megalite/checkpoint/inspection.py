@@ -13,24 +13,26 @@ from megalite.checkpoint.folder import find_checkpoint
 from megalite.checkpoint.format import Checkpoint, RunMetadata
 from megalite.checkpoint.load import open_checkpoint
 from megalite.checkpoint.tokenizer import stored_tokenizer_flags
-from megalite.config.data import SOURCE_FIELDS, DataConfig, parse_blend
+from megalite.config.data import SOURCE_FIELDS, DataConfig, TokenizerConfig, parse_blend
 from megalite.config.flags import build, flag_name
-from megalite.config.job import TOPICS, Config
+from megalite.config.job import SECTIONS, Config
 from megalite.config.model import ModelConfig
-from megalite.config.tokenizer import TokenizerConfig
-from megalite.data.builder import SampleBuilder
-from megalite.data.cache import IndexCache
-from megalite.data.changes import cycle_flags
+from megalite.data.builder import DatasetBuilder
+from megalite.data.dataloader import Sampler
+from megalite.data.gpt_dataset import Corpus, MockCorpus
+from megalite.data.index_cache import BuildProgress, IndexCache
 from megalite.data.indexed_dataset import IndexedDataset
-from megalite.data.inspection import readable
-from megalite.data.mock import MockCorpus
+from megalite.data.inspection import decode_with_eod
 from megalite.data.open_files import OpenFiles
-from megalite.data.plan import Stream
-from megalite.data.progress import BuildProgress
-from megalite.data.record import DataRecord, earlier_config, earlier_paces, earlier_plan
-from megalite.data.samples import Corpus
+from megalite.data.plan import SampleStream
+from megalite.data.resume import (
+    DataRecord,
+    batch_sizes_from_flags,
+    config_from_checkpoint,
+    dataloader_flags,
+    plan_from_flags,
+)
 from megalite.data.splits import Corpora
-from megalite.data.timeline import Timeline
 from megalite.data.tokenizer import Tokenizer, build_tokenizer
 from megalite.errors import UserError
 
@@ -76,7 +78,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[str]:
         for phase in plan.phases:
             blend = zip(phase.shares, phase.members, strict=True)
             names = (f"{share:.4g} {plan.streams[member].prefix}" for share, member in blend)
-            order = f" ({cycle_flags(phase.cycle)})" if phase.cycle else ""
+            order = f" ({dataloader_flags(phase.cycle)})" if phase.cycle else ""
             yield f"  from sample {phase.start:,}: {', '.join(names) or 'a dataset function'}{order}"
 
 
@@ -97,44 +99,45 @@ def describe_step(
     samples = record.samples_of_step(step)
     if samples is None:
         raise UserError(f"--step {step}: the batch size had changed before this checkpoint, which does not say when")
-    plan = record.plans[0].begun(samples.start)
+    plan = record.plans[0].up_to(samples.start)
     if not plan.phases or not plan.phases[-1].members:
         raise UserError(f"--step {step}: the checkpoint does not record which corpora that step read")
     if samples.stop > max(run.train_samples, run.progress.consumed_train_samples):
         raise UserError(f"--step {step} lies beyond the end of the run, which has {run.train_samples:,} samples")
 
-    phases = [phase for phase in record.plans[0].ahead(samples.start) if phase.start < samples.stop]
+    phases = [phase for phase in record.plans[0].phases_from(samples.start) if phase.start < samples.stop]
     corpora = _find_corpora([plan.streams[member] for member in phases[0].members], paths, tokenizer)
     progress = BuildProgress(functools.partial(print, file=sys.stderr))
     indices = IndexCache(cache or run.flags.get("data_cache_path"), print, read_only=True, progress=progress)
-    builder = SampleBuilder(run.vocab_size, indices, progress)
-    timeline = Timeline(phases, [builder.phase(plan, phase, corpora) for phase in phases], samples.stop)
+    builder = DatasetBuilder(run.vocab_size, indices)
+    sampler = Sampler(phases, [builder.build(plan, phase, corpora) for phase in phases], samples.stop)
     heading = f"step {step:,}: samples {samples.start:,} to {samples.stop - 1:,}"
     if step > run.progress.iteration:
         heading += " (after this checkpoint; right if the data has not changed since)"
     yield heading
     for position in samples:
-        window, index = timeline.find(position)
-        order, item = window.locate(index)
-        yield f"\n--- sample {position:,}, starting in {order.corpus.locate(order.pieces(item)[0][0])}"
-        yield readable(order[item], tokenizer)
+        dataset, index = sampler.find(position)
+        gpt_dataset, item = dataset.locate(index)
+        documents, _ = gpt_dataset.read_documents(item)
+        yield f"\n--- sample {position:,}, starting in {gpt_dataset.corpus.locate(documents[0])}"
+        yield decode_with_eod(gpt_dataset[item], tokenizer)
 
 
 def _record_from_flags(run: RunMetadata, tokenizer: Tokenizer, paths: Sequence[str]) -> DataRecord:
     """Work out the sample order of a checkpoint that stores none, such as Megatron's."""
     flags = {name: value for name, value in run.flags.items() if value is not None}
-    sections = {name: build(section, flags) for name, section in TOPICS.items()}
-    earlier = earlier_config(run, Config(**sections, world_size=flags.get("world_size", 1)))
+    sections = {name: build(section, flags) for name, section in SECTIONS.items()}
+    earlier = config_from_checkpoint(run, Config(**sections, world_size=flags.get("world_size", 1)))
     data = DataConfig(seq_length=earlier.data.seq_length, train_data_path=tuple(paths)) if paths else earlier.data
     data = dataclasses.replace(data, allow_tokenizer_mismatch=True)
     try:
         corpora = Corpora(data, tokenizer, (1, 0, 0), run.vocab_size, lambda line: None, dry=True)
     except UserError as error:
         raise UserError(f"{error}\nif they have moved, list them in their old order after --data-path") from None
-    return DataRecord((earlier_plan(earlier, 0, corpora),), earlier_paces(run, earlier))
+    return DataRecord((plan_from_flags(earlier, 0, corpora),), batch_sizes_from_flags(run, earlier))
 
 
-def _find_corpora(streams: Sequence[Stream], paths: Sequence[str], tokenizer: Tokenizer) -> dict[str, Corpus]:
+def _find_corpora(streams: Sequence[SampleStream], paths: Sequence[str], tokenizer: Tokenizer) -> dict[str, Corpus]:
     """Find each corpus by the fingerprint of its content: among `paths`, or where the run last read it."""
     try:
         prefixes, _ = parse_blend(paths)

@@ -17,12 +17,12 @@ from megalite.checkpoint.folder import check_is_checkpoint, checkpoint_path, res
 from megalite.checkpoint.format import Checkpoint, RunMetadata, try_read_run
 from megalite.checkpoint.load import open_checkpoint
 from megalite.checkpoint.tokenizer import load_tokenizer, original_tokenizer_paths, stored_tokenizer_flags
-from megalite.config.checkpoint import CheckpointConfig
+from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build, listed, refuse
 from megalite.config.job import Config
 from megalite.config.model import ModelConfig
 from megalite.config.rules import layout_problems
-from megalite.config.tokenizer import TokenizerConfig
+from megalite.config.training import CheckpointConfig
 from megalite.core.comm import Group, all_ranks_or_raise
 from megalite.data.tokenizer import Tokenizer
 from megalite.errors import CorruptCheckpointError, Report, UserError

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from megalite.checkpoint.format import TOKENIZER_FOLDER, Checkpoint
+from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build
-from megalite.config.tokenizer import TokenizerConfig
 from megalite.core.comm import Group, all_ranks_or_raise
 from megalite.data.tokenizer import Tokenizer, build_tokenizer, tokenizer_files, with_files_in
 from megalite.errors import CorruptCheckpointError

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megalite.config.command_line import split_phrases
-from megalite.config.flags import FlagParser, build, flag
-from megalite.config.tokenizer import TokenizerConfig
+from megalite.config.data import TokenizerConfig
+from megalite.config.flags import FlagParser, build, flag, split_arguments
 from megalite.errors import UserError
 
 
@@ -28,7 +27,7 @@ def main(argv: Sequence[str]) -> None:
     if not argv or argv[0].startswith("-"):
         parser.read([word for word in argv if word in ("-h", "--help")])
         raise UserError("give a dataset's prefix or a checkpoint's folder first: megalite inspect PATH [FLAGS]")
-    path = split_phrases(argv)[0].values[0]
+    path = split_arguments(argv)[0].values[0]
     given = parser.read(argv[1:])
     config = build(InspectConfig, given)
     tokenizer_flags = {name: value for name, value in given.items() if not hasattr(config, name)}

@@ -9,8 +9,8 @@ import pytest
 
 from megalite.checkpoint.folder import TRACKER
 from megalite.checkpoint.resume import find_resume_source, flags_from_checkpoint
-from megalite.config.checkpoint import CheckpointConfig
 from megalite.config.parsing import parse_job
+from megalite.config.training import CheckpointConfig
 from megalite.errors import CorruptCheckpointError, UserError
 from megalite.training.startup import start
 from tests.support.checkpoints import contents, flip_a_bit, kept

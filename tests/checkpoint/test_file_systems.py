@@ -18,7 +18,7 @@ from megalite.checkpoint.folder import TRACKER, WriterLease, find_checkpoint
 from megalite.checkpoint.load import open_checkpoint
 from megalite.checkpoint.resume import find_resume_source
 from megalite.checkpoint.save import save_full_tensors
-from megalite.config.checkpoint import CheckpointConfig
+from megalite.config.training import CheckpointConfig
 from megalite.core.sharding import Box
 from megalite.errors import CorruptCheckpointError, UserError
 from tests.support.checkpoints import contents, flip_a_bit, kept

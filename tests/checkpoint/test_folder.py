@@ -6,7 +6,7 @@ import pytest
 
 from megalite.checkpoint.folder import TRACKER, Retention, WriterLease
 from megalite.checkpoint.format import read_manifest
-from megalite.config.checkpoint import CheckpointConfig
+from megalite.config.training import CheckpointConfig
 from megalite.core.train_state import TrainState
 from tests.support.checkpoints import flip_a_bit, kept
 

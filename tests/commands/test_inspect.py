@@ -7,7 +7,7 @@ import pytest
 
 from megalite.commands import main
 from megalite.config.parsing import parse_job
-from megalite.data.batches import BatchLoader
+from megalite.data.dataloader import BatchLoader
 from megalite.data.indexed_dataset import write_dataset
 from tests.checkpoint.conftest import megatron_runs  # noqa: F401
 from tests.support import megatron_oracle as oracle
