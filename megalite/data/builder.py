@@ -1,7 +1,7 @@
 """Build a job's datasets and loaders, as Megatron's `build_train_valid_test_data_loaders` does.
 
 `open_data` opens the corpora (splits.py), plans each split (resume.py), builds the indices that the plans stand for or
-finds them in the cache, and makes the loaders. The dry run and `megalite index` take the first of those steps.
+finds them in the cache, and makes the loaders. The dry run and `megalite index` stop part of the way.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -144,7 +144,7 @@ def describe_data(
     config: Config, tokenizer: Tokenizer, vocab_size: int, resumed: RunMetadata | None, report: Report
 ) -> None:
     """Make the checks of `open_data`, and say what each corpus is to give. It writes nothing and builds no index."""
-    Collator(config, tokenizer)
+    Collator(config, tokenizer)  # for its checks
     resume = DataResume(config, resumed)
     planned = _PlannedCorpora(config, tokenizer, vocab_size, resume, report, dry=True)
     for index, split in planned.corpora.splits.items():
@@ -272,21 +272,21 @@ class _PlannedCorpora:
         self._resume = resume
         self._builder = DatasetBuilder(vocab_size, self.corpora.cache, config.data.dataloader_inter_document_masking)
 
-        self._per_corpus: dict[str, tuple[DataPlan, BlendPhase, dict[str, Corpus]]] = {}  # arguments of the builder
+        self._per_corpus: dict[str, tuple[Split, DataPlan]] = {}  # for --eval-per-corpus, by name
         valid = self.corpora.splits.get(VALID)
         if config.run.eval_per_corpus and valid and len(valid.slices) > 1:
             names = _short_names([corpus_slice.corpus.prefix for corpus_slice in valid.slices])
             for name, corpus_slice in zip(names, valid.slices, strict=True):
-                plan = unblended_plan(valid, corpus_slice, config.run.seed)
-                self._per_corpus[name] = (plan, plan.phases[0], {corpus_slice.corpus.fingerprint: corpus_slice.corpus})
+                alone = replace(valid, slices=[corpus_slice])
+                self._per_corpus[name] = (alone, unblended_plan(alone, config.run.seed))
 
     def footprint(self) -> IndexFootprint:
         entries = []
         for index, plan in self.plans.items():
             for phase in plan.phases_from(self._resume.consumed[index]):
                 entries += self._builder.entries(plan, phase, self.corpora.splits[index].by_fingerprint())
-        for arguments in self._per_corpus.values():
-            entries += self._builder.entries(*arguments)
+        for split, plan in self._per_corpus.values():
+            entries += self._builder.entries(plan, plan.phases[0], split.by_fingerprint())
         return IndexFootprint(entries, self.corpora.cache)
 
     def build(self) -> tuple[dict[int, Dataset], dict[str, Dataset]]:
@@ -298,7 +298,10 @@ class _PlannedCorpora:
             phases = plan.phases_from(self._resume.consumed[index])
             datasets = [self._builder.build(plan, phase, split.by_fingerprint()) for phase in phases]
             samplers[index] = Sampler(phases, datasets, self._resume.needed[index])
-        return samplers, {name: self._builder.build(*arguments) for name, arguments in self._per_corpus.items()}
+        by_corpus: dict[str, Dataset] = {}
+        for name, (split, plan) in self._per_corpus.items():
+            by_corpus[name] = self._builder.build(plan, plan.phases[0], split.by_fingerprint())
+        return samplers, by_corpus
 
 
 def _describe_split(split: Split) -> str:

@@ -1,4 +1,4 @@
-"""The cache of sample indices (--data-cache-path), and the check that they fit in memory and on disk.
+"""The cache of sample indices (--data-cache-path), the progress of building them, and the check that they fit.
 
 An entry is one file, named by a hash of all that its arrays depend on: the arrays in .npy form, then a CRC-32 of the
 name and those bytes. The ranks of a node share it by mmap. It appears atomically, and builders that race write the same

@@ -3,21 +3,24 @@
 Each corpus is an endless `SampleStream`. A `BlendPhase` is a stretch of the run that blends some streams with fixed
 weights, each from where it was left. A new run has one phase, which gives Megatron's order; resume.py adds others.
 
-Checkpoints store plans, so the fields of these classes, and their order, are part of the checkpoint format.
+Checkpoints store plans in a `DataRecord`, so the fields of these classes, and their order, are a file format.
 """
 
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from megalite.config.batch_sizes import BatchSizes
 from megalite.data.gpt_dataset import count_samples, epoch_groups
 from megalite.data.splits import CorpusSlice, Split, normalized
 from megalite.errors import UserError
+
+RECORD_VERSION = 1
 
 
 class Epochs(NamedTuple):
@@ -131,14 +134,53 @@ class DataPlan:
         return cls(streams, tuple(BlendPhase(**fields(entry)) for entry in content["phases"]))
 
 
+class BatchSizeChange(NamedTuple):
+    """The batch-size schedule from some iteration on."""
+
+    iteration: int
+    consumed: int
+    sizes: BatchSizes
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    """What a checkpoint stores of its data."""
+
+    plans: tuple[DataPlan, ...] = (DataPlan(), DataPlan())  # of training and validation; without phases if unknown
+    batch_size_history: tuple[BatchSizeChange, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        plans = [asdict(plan) for plan in self.plans]
+        history = [[step, consumed, sizes.starts, sizes.sizes] for step, consumed, sizes in self.batch_size_history]
+        return {"version": RECORD_VERSION, "plans": plans, "paces": history}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "DataRecord":
+        if content["version"] > RECORD_VERSION:
+            raise UserError(f"the checkpoint's data record has version {content['version']}; it needs a newer megalite")
+        history = tuple(
+            BatchSizeChange(step, consumed, BatchSizes(tuple(starts), tuple(sizes)))
+            for step, consumed, starts, sizes in content["paces"]
+        )
+        return cls(tuple(map(DataPlan.from_json, content["plans"])), history)
+
+    def samples_of_step(self, step: int) -> range | None:
+        """Return the samples that a step, counted from 1, reads. None means that its batch size is not recorded."""
+        for iteration, consumed, sizes in reversed(self.batch_size_history):
+            if iteration < step:
+                first = sizes.samples_after(step - 1 - iteration, consumed)
+                return range(first, first + sizes.at(first))
+        return None
+
+
 def new_plan(split: Split, seed: int, cycle: CyclicLayout | None) -> DataPlan:
     """Lay out a split for a new run, as Megatron's `BlendedMegatronDatasetBuilder` does."""
     return append_phase(DataPlan(), split, seed, cycle, start=0, wanted=split.num_samples)
 
 
-def unblended_plan(split: Split, corpus_slice: CorpusSlice, seed: int) -> DataPlan:
-    """Lay out one corpus of a split, epoch after epoch, in an order that does not depend on the run's length."""
-    stream = _new_stream(corpus_slice, split.config.seq_length, seed, num_samples=None)
+def unblended_plan(split: Split, seed: int) -> DataPlan:
+    """Lay out a split of one corpus, epoch after epoch, in an order that does not depend on the run's length."""
+    stream = _new_stream(split.slices[0], split.config.seq_length, seed, num_samples=None)
     size = split.num_samples
     phase = BlendPhase(start=0, wanted=size, size=size, cycle=None, members=(0,), shares=(1.0,), offsets=(0,))
     return DataPlan((stream,), (phase,))
@@ -187,8 +229,10 @@ def append_phase(
         offset = offsets[members[0]]
         *_, last_epochs = streams[members[0]].epochs(offset, offset + wanted)
         size = last_epochs.samples.stop - offset
-    phase = BlendPhase(start=start, wanted=wanted, size=size, cycle=cycle)
-    phase = replace(phase, members=tuple(members), shares=split.shares(), offsets=offsets)
+    shares = split.shares()
+    phase = BlendPhase(
+        start=start, wanted=wanted, size=size, cycle=cycle, members=tuple(members), shares=shares, offsets=offsets
+    )
     _check_cycle(phase, split)
     return DataPlan(tuple(streams), (*plan.phases, phase))
 

@@ -21,7 +21,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 from megalite.config.batch_sizes import BatchSizes
 from megalite.config.data import SOURCE_FIELDS
@@ -30,7 +30,16 @@ from megalite.core.train_state import TrainState
 from megalite.data.blending import samples_per_corpus
 from megalite.data.gpt_dataset import Corpus, MockCorpus
 from megalite.data.indexed_dataset import IndexedDataset
-from megalite.data.plan import BlendPhase, CyclicLayout, DataPlan, append_phase, check_unweighted_blend, new_plan
+from megalite.data.plan import (
+    BatchSizeChange,
+    BlendPhase,
+    CyclicLayout,
+    DataPlan,
+    DataRecord,
+    append_phase,
+    check_unweighted_blend,
+    new_plan,
+)
 from megalite.data.splits import (
     TEST,
     TRAIN,
@@ -47,51 +56,11 @@ from megalite.errors import PeerError, Report, UserError, some_of
 if TYPE_CHECKING:
     from megalite.checkpoint.manifest import RunMetadata
 
-RECORD_VERSION = 1
 _REPEAT_WARNING = "text that was read before may come again"
 _BATCH_FIELDS = ("micro_batch_size", "global_batch_size", "rampup_batch_size", "step_batch_size_schedule")
 _LENGTH_FIELDS = ("train_iters", "train_samples", "eval_iters", "eval_interval")
 _ORDER_FIELDS = ("seed", "seq_length", "mid_level_dataset_surplus", "dataloader_type", "no_data_sharding")
 _MODEL_PARALLEL_FIELDS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
-
-
-class BatchSizeChange(NamedTuple):
-    """The batch-size schedule from some iteration on."""
-
-    iteration: int
-    consumed: int
-    sizes: BatchSizes
-
-
-@dataclass(frozen=True)
-class DataRecord:
-    """What a checkpoint stores of its data."""
-
-    plans: tuple[DataPlan, ...] = (DataPlan(), DataPlan())  # of training and validation; without phases if unknown
-    batch_size_history: tuple[BatchSizeChange, ...] = ()
-
-    def to_json(self) -> dict[str, Any]:
-        plans = [dataclasses.asdict(plan) for plan in self.plans]
-        history = [[step, consumed, sizes.starts, sizes.sizes] for step, consumed, sizes in self.batch_size_history]
-        return {"version": RECORD_VERSION, "plans": plans, "paces": history}
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> DataRecord:
-        if content["version"] > RECORD_VERSION:
-            raise UserError(f"the checkpoint's data record has version {content['version']}; it needs a newer megalite")
-        history = tuple(
-            BatchSizeChange(step, consumed, BatchSizes(tuple(starts), tuple(sizes)))
-            for step, consumed, starts, sizes in content["paces"]
-        )
-        return cls(tuple(map(DataPlan.from_json, content["plans"])), history)
-
-    def samples_of_step(self, step: int) -> range | None:
-        """Return the samples that a step, counted from 1, reads. None means that its batch size is not recorded."""
-        for iteration, consumed, sizes in reversed(self.batch_size_history):
-            if iteration < step:
-                first = sizes.samples_after(step - 1 - iteration, consumed)
-                return range(first, first + sizes.at(first))
-        return None
 
 
 @dataclass(frozen=True)
@@ -138,13 +107,14 @@ class DataResume:
             return new_plan(split, seed, self.cycle)
 
         plan, changes = self._checkpoint_plan(split, corpora)
-        if plan.phases:
-            plan = plan.up_to(consumed)
-            find_changes = _user_dataset_changes if split.is_user_dataset else _blend_changes
-            changes += find_changes(plan, split, self.cycle, consumed)
+        plan = plan.up_to(consumed)
+        if split.is_user_dataset:
+            changes += _user_dataset_changes(plan.phases[-1], split, self.cycle)
+        elif plan.phases:
+            changes += _blend_changes(plan, split, self.cycle, consumed)
         self._refuse_repeats(split, changes)
         self._changes[split.index] = changes
-        if not plan.phases:
+        if not plan.phases:  # nothing is known of what was read
             return append_phase(plan, split, seed, self.cycle, start=consumed, wanted=split.num_samples)
 
         plan = _with_current_prefixes(plan, split)
@@ -160,7 +130,7 @@ class DataResume:
 
         wanted = max(needed - start, 1)
         if self.cycle:
-            wanted += -wanted % self.cycle.round_size
+            wanted += -wanted % self.cycle.round_size  # round up
         offsets = _offsets_at(start, phase, split, corpora) if corpora else ()
         return append_phase(plan, split, seed, self.cycle, start=start, wanted=wanted, offsets=offsets)
 
@@ -290,8 +260,7 @@ def _describe_new_order(old: CyclicLayout | None, new: CyclicLayout | None) -> s
     return f"the order was that of {dataloader_flags(old)}, and is that of {dataloader_flags(new)}"
 
 
-def _user_dataset_changes(plan: DataPlan, split: Split, cycle: CyclicLayout | None, consumed: int) -> list[DataChange]:
-    phase = plan.phases[-1]
+def _user_dataset_changes(phase: BlendPhase, split: Split, cycle: CyclicLayout | None) -> list[DataChange]:
     changes = []
     if split.num_samples != phase.size:
         reshuffled = phase.cycle is not None and split.num_samples < phase.size
