@@ -39,7 +39,9 @@ from megalite.data.splits import TRAIN, Corpora, normalized
 from megalite.data.tokenizer import build_tokenizer
 
 SPAWN = multiprocessing.get_context("spawn")
-SEQ_LENGTH, VOCAB, CORPORA = 2048, 50_000, 300
+SEQ_LENGTH = 2048
+VOCAB = 50_000
+CORPORA = 300
 LONG_RUN_SAMPLES = 500_000 * 4096
 LONG_RUN_DOCUMENTS = 10**9
 SAMPLES_READ = 2000
@@ -53,7 +55,7 @@ class Cost:
 
 
 def private_mib(pid: int | str) -> float:
-    """Of a process and its children."""
+    """Return the private memory of a process and its children."""
     with suppress(OSError, IndexError):  # it has ended
         own = int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
         return own + sum(map(private_mib, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
@@ -62,35 +64,41 @@ def private_mib(pid: int | str) -> float:
 
 @contextmanager
 def measured(pid: int) -> Iterator[Cost]:
-    cost, done = Cost(), threading.Event()
+    cost = Cost()
+    done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.1):
             cost.peak_mib = max(cost.peak_mib, private_mib(pid))
 
     threading.Thread(target=watch, daemon=True).start()
-    started, cpu = time.perf_counter(), sum(os.times()[:4])
+    started = time.perf_counter()
+    cpu = sum(os.times()[:4])
     yield cost
-    cost.seconds, cost.cpu_seconds = time.perf_counter() - started, sum(os.times()[:4]) - cpu
+    cost.seconds = time.perf_counter() - started
+    cost.cpu_seconds = sum(os.times()[:4]) - cpu
     cost.peak_mib = max(cost.peak_mib, private_mib(pid))
     done.set()
 
 
 @cache
 def documents() -> list[str]:
-    """Python's own source, about 5 MB, in pieces of 200 to 8,000 characters."""
+    """Return Python's own source, about 5 MB, in pieces of 200 to 8,000 characters."""
     text = "".join(path.read_text(errors="ignore") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
-    cuts, lengths = [0], random.Random(0)
+    cuts = [0]
+    lengths = random.Random(0)
     while cuts[-1] < len(text):
         cuts.append(cuts[-1] + lengths.randint(200, 8000))
     return [text[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
 def tokenize_share(model: str, copies: int, worker: int, workers: int, together: Any) -> tuple[float, float]:
-    """The bare side: the texts are in memory, the ids are dropped, and start-up is not timed."""
-    encode, texts = sentencepiece.SentencePieceProcessor(model_file=model).encode, documents() * copies
+    """Time the bare tokenizer: the texts are in memory, the ids are dropped, and start-up is not timed."""
+    encode = sentencepiece.SentencePieceProcessor(model_file=model).encode
+    texts = documents() * copies
     together.wait()
-    started, cpu = time.perf_counter(), time.process_time()
+    started = time.perf_counter()
+    cpu = time.process_time()
     for text in texts[worker::workers]:
         encode(text)
     return time.perf_counter() - started, time.process_time() - cpu
@@ -100,12 +108,12 @@ def bare(model: str, copies: int, workers: int) -> Cost:
     with SPAWN.Manager() as manager, SPAWN.Pool(workers) as pool:
         together = manager.Barrier(workers)
         times = pool.starmap(tokenize_share, [(model, copies, n, workers, together) for n in range(workers)], 1)
-    # The mean, as if the work had been shared out perfectly.
+    # The mean, as if the work had been balanced perfectly.
     return Cost(statistics.mean(wall for wall, _ in times), sum(cpu for _, cpu in times))
 
 
 def command(path: Path, model: str, workers: int) -> Cost:
-    """The whole of `megalite preprocess`, from starting Python to the synced files."""
+    """Time all of `megalite preprocess`, from starting Python to the synced files."""
     flags = ["--input", str(path), "--output-prefix", str(path), "--workers", str(workers), "--append-eod"]
     flags += ["--tokenizer-type", "SentencePieceTokenizer", "--tokenizer-model", model]
     process = Popen([sys.executable, "-m", "megalite", "preprocess", *flags], stdout=PIPE, stderr=PIPE)
@@ -121,7 +129,8 @@ def preprocessing(folder: Path, megabytes: float, workers: int, rounds: int) -> 
         sentence_iterator=iter(documents()[::4]), model_prefix=folder / "bpe", model_type="bpe", vocab_size=2000,
         minloglevel=2,
     )  # fmt: skip
-    model, lines = str(folder / "bpe.model"), "".join(json.dumps({"text": text}) + "\n" for text in documents())
+    model = str(folder / "bpe.model")
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in documents())
     copies = max(round(megabytes * 1e5 / len(lines)), 1)
     for name, count in (("small", copies), ("large", 10 * copies)):
         (folder / name).write_text(lines * count)
@@ -131,9 +140,13 @@ def preprocessing(folder: Path, megabytes: float, workers: int, rounds: int) -> 
         f"megalite, {size:.0f} MB": lambda: command(folder / "large", model, workers),
         f"bare tokenizer, {size:.0f} MB": lambda: bare(model, 10 * copies, workers),
     }
-    small, large, alone = costs = list(zip(*([side() for side in sides.values()] for _ in range(rounds)), strict=True))
+    costs: dict[str, list[Cost]] = {name: [] for name in sides}
+    for _ in range(rounds):
+        for name, side in sides.items():
+            costs[name].append(side())
+    small, large, alone = costs.values()
     print(f"preprocessing with {workers} workers, medians of {rounds} rounds")
-    for name, runs in zip(sides, costs, strict=True):
+    for name, runs in costs.items():
         show(name, Cost(*map(statistics.median, zip(*map(astuple, runs), strict=True))))
     for name, field, these, those in [
         ("share of the bare tokenizer's speed", "seconds", alone, large),
@@ -153,7 +166,7 @@ def show(name: str, cost: Cost, remark: str = "") -> None:
 
 
 def invent_corpus(prefix: Path, count: int, seed: int) -> None:
-    """A real .idx, for documents of 1 to 2,000 tokens, and a sparse .bin."""
+    """Write a real .idx, for documents of 1 to 2,000 tokens, and a sparse .bin."""
     prefix.parent.mkdir(exist_ok=True)
     lengths = np.random.default_rng(seed).integers(1, 2001, count, np.int32)
     ends = 2 * np.cumsum(lengths, dtype=np.int64)
@@ -165,7 +178,7 @@ def invent_corpus(prefix: Path, count: int, seed: int) -> None:
 
 
 def start_rank(words: tuple[str, ...], samples: int) -> tuple[Cost, str]:
-    """What a rank does with --train-data-path, and a remark on its progress, its memory and its reading."""
+    """Time a rank's start-up with --train-data-path, and describe its heartbeats, memory and reading speed."""
     tokenizer = build_tokenizer(TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=VOCAB - 1))
     config = DataConfig(seq_length=SEQ_LENGTH, train_data_path=words)
     beats = [time.thread_time()]
@@ -197,14 +210,15 @@ def start_node(title: str, data: Path, words: tuple[str, ...], samples: int) -> 
 
 
 def compare_blend(entry: Path, weights: np.ndarray) -> tuple[Cost, bool]:
-    """The stored blend against Megatron's C++."""
+    """Compare the cached blend indices with those of Megatron's C++."""
     warnings.simplefilter("ignore")  # about its missing GPU libraries
     from megatron.core.datasets.helpers import build_blending_indices
 
     ours = read_entry(entry, on_progress=lambda fraction: None)
     shares = normalized(normalized(weights))
     assert ours is not None
-    corpora, items = np.zeros(len(ours[0]), np.int16), np.zeros(len(ours[0]), np.int64)
+    corpora = np.zeros(len(ours[0]), np.int16)
+    items = np.zeros(len(ours[0]), np.int64)
     with measured(0) as cost:
         build_blending_indices(corpora, items, shares, len(shares), len(corpora), False)
     return cost, np.array_equal(ours[0], corpora) and np.array_equal(ours[1], items)
@@ -217,7 +231,8 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def indices(folder: Path, count: int) -> None:
     weights = 10 ** np.random.default_rng(0).uniform(0, 4, CORPORA)
-    one, blend = folder / "one", folder / "blend"
+    one = folder / "one"
+    blend = folder / "blend"
 
     invent_corpus(one / "a", count, 0)
     for number in range(CORPORA):
@@ -232,8 +247,9 @@ def indices(folder: Path, count: int) -> None:
 
 
 def long_run(folder: Path, share: float) -> None:
-    """One corpus, which is the worst case for memory: a blend's corpora are ordered one at a time."""
-    samples, count = round(share * LONG_RUN_SAMPLES), round(share * LONG_RUN_DOCUMENTS)
+    """Index one corpus, which is the worst case for memory: a blend's corpora are indexed one at a time."""
+    samples = round(share * LONG_RUN_SAMPLES)
+    count = round(share * LONG_RUN_DOCUMENTS)
     in_new_process(invent_corpus, folder / "a", count, 0)
     start_node(f"{samples:,} samples from {count:,} documents", folder, (str(folder / "a"),), samples)
 

@@ -19,13 +19,13 @@ def main(argv: Sequence[str]) -> None:
     config = parse_job([*argv, "--dry-run"], stored_flags=stored_flags)
 
     # Imported late, so that --help and flag errors come at once.
-    from megalite.checkpoint.origin import resolve_job
-    from megalite.checkpoint.search import find_resume_source
+    from megalite.checkpoint.resume import find_resume_source, resolve_job
     from megalite.data.builder import build_indices
     from megalite.fs import terminating_like_ctrl_c
     from megalite.streams import print_line
 
-    job = resolve_job(config, find_resume_source(config.checkpoint, warn=print_line), print_line, own_data=False)
+    source = find_resume_source(config.checkpoint, warn=print_line)
+    job = resolve_job(config, source, print_line, own_data=False)
     assert job.tokenizer is not None
     with terminating_like_ctrl_c():
         build_indices(job.config, job.tokenizer, job.vocab_size, job.resumed, print_line)

@@ -50,12 +50,11 @@ def test_offsets_reach_past_four_gigabytes(tmp_path):
     (tmp_path / "big.bin").unlink()
 
 
-@pytest.mark.parametrize("suffix", ["", ".bin", ".idx"])
-def test_a_file_name_serves_as_prefix_and_views_outlive_the_dataset(tmp_path, suffix):
+def test_a_file_name_serves_as_prefix_and_views_outlive_the_dataset(tmp_path):
     write_dataset(tmp_path / "a.v1", DOCUMENTS, 100_000)
-    view = IndexedDataset(tmp_path / f"a.v1{suffix}")[0]
+    views = [IndexedDataset(tmp_path / f"a.v1{suffix}")[0] for suffix in ("", ".bin", ".idx")]
     gc.collect()
-    assert view.tolist() == DOCUMENTS[0]
+    assert [view.tolist() for view in views] == [DOCUMENTS[0]] * 3
 
 
 @pytest.mark.parametrize(
@@ -107,9 +106,10 @@ def test_merged_files_are_megatrons(tmp_path, capsys, multimodal):
         oracle.write(folder / name, [[[number] * 3, [9, 9]], [], [[], [number]]], 100, multimodal)
     oracle.merge(tmp_path / "theirs", [folder / name for name in names], multimodal)
     command = ["merge", "--input", folder, "--output-prefix", tmp_path / "ours"]
-    run(*command, *["--multimodal"] * multimodal)
+    right, wrong = (["--multimodal"], []) if multimodal else ([], ["--multimodal"])
+    run(*command, *right)
     assert file_bytes(tmp_path / "ours") == file_bytes(tmp_path / "theirs")
-    assert "--multimodal" in failure(capsys, *command, *["--multimodal"] * (not multimodal))
+    assert "--multimodal" in failure(capsys, *command, *wrong)
 
 
 def test_merging_widens_and_never_reads_its_own_output(tmp_path, capsys):

@@ -1,114 +1,23 @@
-"""An index that is slow to build keeps the job alive, and one that cannot fit is refused before any work."""
+"""Indices can be sized and built before the job, and one that cannot fit is refused before any work."""
 
 import errno
-import hashlib
 import os
 import re
 import resource
 import shutil
-import time
-from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
-from torch.distributed.distributed_c10d import _set_pg_timeout
 
-from megalite.data import gpt_dataset, index_cache
-from megalite.data.builder import open_data
-from megalite.data.tokenizer import build_tokenizer
-from megalite.errors import PeerError
-from megalite.training.recipe import Setup
-from tests.support.data import VOCAB, failure, forbid_building, listed, snapshot, splits_of, write_dataset
-from tests.support.jobs import Job
+from megalite.data import index_cache
+from tests.support.data import failure, forbid_building, listed, snapshot, splits_of
 from tests.support.reading import TINY, command
 
 GIB = 1 << 30
 LONG = f"pretrain {TINY} --train-data-path a --train-samples 120000000".split()  # an index of 1.5 GiB
-TIMEOUT = 6.0
 needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs Linux")
 pytestmark = pytest.mark.usefixtures("two_corpora")
-
-
-@pytest.mark.parametrize(("block", "tail"), [(1, 1), (8, 8), (64, 100), (1024, 1024)])
-@pytest.mark.parametrize("dtype", [np.int32, np.int64])
-def test_the_shuffle_in_blocks_is_numpys(monkeypatch, block, tail, dtype):
-    monkeypatch.setattr(gpt_dataset, "SHUFFLE_BLOCK", block)
-    monkeypatch.setattr(gpt_dataset, "SHUFFLE_TAIL", tail)
-    ours, theirs, shares = np.random.RandomState(3), np.random.RandomState(3), []
-    for size in (0, 1, 2, tail + 1, 40 * block + 3):  # one stream, so its state after each must be right too
-        values = np.arange(size, dtype=dtype) % 1001
-        expected = values.copy()
-        gpt_dataset.shuffle(values, ours, shares.append)
-        theirs.shuffle(expected)
-        np.testing.assert_array_equal(values, expected)
-    assert len(shares) >= 40 and shares[-1] > 0.9
-
-
-@pytest.mark.filterwarnings("ignore:you are shuffling")
-def test_the_shuffle_draws_as_numpy_does_on_both_sides_of_2_to_the_32(monkeypatch):
-    size, theirs = 2**32 + gpt_dataset.SHUFFLE_BLOCK // 2, []
-
-    class Places:
-        """numpy reads the partner and then the place of each swap."""
-
-        def __len__(self):
-            return size
-
-        def __getitem__(self, place):
-            if len(theirs) == 2 * gpt_dataset.SHUFFLE_BLOCK:
-                raise StopIteration
-            theirs.append(place)
-
-        def __setitem__(self, place, value):
-            pass
-
-    swap = mock.Mock(side_effect=StopIteration)
-    monkeypatch.setattr(gpt_dataset, "_swap", swap)
-    with pytest.raises(StopIteration):
-        np.random.RandomState(5).shuffle(Places())
-    with pytest.raises(StopIteration):
-        gpt_dataset.shuffle(Places(), np.random.RandomState(5), pytest.fail)
-    _, places, partners = swap.call_args.args
-    assert (partners.tolist(), places.tolist()) == (theirs[::2], theirs[1::2])
-
-
-def test_the_cache_has_the_names_and_bytes_of_format_1(tmp_path, monkeypatch):
-    """The hash is of the files that the first release writes."""
-    monkeypatch.setattr(index_cache, "IO_BYTES", 256)
-    write_dataset("a", [range(n % 7) for n in range(20)], VOCAB)
-    write_dataset("b", [range(n % 11) for n in range(25)], VOCAB)
-    splits_of((90, 5, 0), data_path=("1", "a", "2", "b"), split="3,1")
-    files = sorted(snapshot(tmp_path / "megalite-cache").items())
-    assert hashlib.sha256(repr(files).encode()).hexdigest()[:16] == "d234bd0d3ecb5a4a"
-
-
-def open_slowly(mpu, job, stuck):
-    """Rank 0 shuffles twice, which together takes longer than the timeout."""
-    said = []
-
-    def slow_shuffle(values, random, advance):
-        for piece in range(12):
-            time.sleep(60 if stuck else TIMEOUT / 20)
-            advance(piece / 12)
-        random.shuffle(values)
-
-    setup = Setup(job.config, mpu, build_tokenizer(job.config.tokenizer), 1500)
-    mpu.world.barrier()
-    _set_pg_timeout(timedelta(seconds=TIMEOUT))  # only now, since the ranks may be slow to start
-    with mock.patch("megalite.data.gpt_dataset.shuffle", slow_shuffle):
-        open_data(job.config, mpu, setup.tokenizer, 1500, None, None, said.append).close()
-    return "\n".join(said)
-
-
-def test_ranks_wait_past_the_timeout_for_a_builder_that_makes_progress_and_for_no_other(tmp_path):
-    job = Job(f"{TINY} --train-data-path {tmp_path}/a --train-iters 1 --distributed-timeout-minutes {TIMEOUT / 60}", 2)
-    building, waiting = job.run(open_slowly, False)
-    assert re.search(r"indexing \S+/a: shuffling samples, \d+%", building)
-    assert "waiting for 1 of the ranks" in waiting
-    with pytest.raises(PeerError, match="rank 1 lost contact"):
-        job.plus("--seed 1").run(open_slowly, True)
 
 
 @pytest.mark.parametrize("data", ["a", "1 a 3 b --eval-per-corpus --dataloader-type cyclic"])

@@ -1,4 +1,7 @@
+"""Writing small corpora, reading their samples, and running commands on them."""
+
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,8 +21,8 @@ NULL = ["--tokenizer-type", "NullTokenizer", "--vocab-size", VOCAB - 1]
 
 
 def write_dataset(prefix, documents, vocab_size):
-    """Write each document as one sequence."""
-    with open_writers([prefix], token_type(vocab_size)) as (writer,):
+    """Write each document as one sequence, without waiting for the disk."""
+    with mock.patch("os.fsync"), open_writers([prefix], token_type(vocab_size)) as (writer,):
         for document in documents:
             writer.add(document, [len(document)], [1])
 
@@ -76,7 +79,7 @@ def run(*words):
 
 
 def failure(capsys, *words):
-    """The message of a command that must fail."""
+    """Return the message of a command that must fail."""
     with pytest.raises(SystemExit) as stop:
         run(*words)
     assert stop.value.code == 1

@@ -1,5 +1,7 @@
 """Megatron's own data classes, called to say what the right answer is."""
 
+from unittest import mock
+
 import numpy as np
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
@@ -19,8 +21,9 @@ def write(prefix, documents, vocab_size, multimodal=False):
 
 def merge(prefix, inputs, multimodal=False):
     builder = IndexedDatasetBuilder(f"{prefix}.bin", np.uint16, multimodal)
-    for source in inputs:
-        builder.add_index(str(source))
+    with mock.patch("gc.collect"):  # Megatron collects after each input, which is slow in a process with torch
+        for source in inputs:
+            builder.add_index(str(source))
     builder.finalize(f"{prefix}.idx")
 
 
@@ -29,7 +32,7 @@ def tokenizer(library, path=None, **options):
 
 
 def splits(config, tokenizer, seed, sizes, cache=None):
-    """Megatron's three datasets for one of our `DataConfig`s."""
+    """Return Megatron's three datasets for one of our `DataConfig`s."""
     per_split = [config.train_data_path, config.valid_data_path, config.test_data_path]
     settings = GPTDatasetConfig(
         random_seed=seed,

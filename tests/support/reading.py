@@ -15,7 +15,6 @@ from megalite.core.mpu import MPU
 from megalite.core.train_state import TrainState
 from megalite.data.builder import open_data
 from megalite.data.tokenizer import build_tokenizer
-from megalite.training.recipe import Setup
 from tests.support.data import write_dataset
 from tests.support.jobs import Job
 
@@ -40,15 +39,18 @@ class Reading:
 
 
 def read(flags, steps, after=None, dp=1, dataset=None):
-    """One process reads what all `dp` ranks would."""
+    """Read in one process what all `dp` ranks would, resuming from the `Reading` given as `after`."""
     job = Job(f"{TINY} {flags}", dp)
     if dataset is not None:
         job = job.plus(recipe=type(job.recipe)(dataset=lambda setup, sizes: (dataset, None, None)))
-    config, resumed, said, samples = job.config, after and after.run, [], []
-    setup = Setup(config, MPU(Layout(), 0, torch.device("cpu")), build_tokenizer(config.tokenizer), 1500)
-    user_datasets = job.recipe.dataset and functools.partial(job.recipe.dataset, setup)
-    data = open_data(config, setup.mpu, setup.tokenizer, 1500, user_datasets, resumed, said.append)
+    config = job.config
+    resumed = after.run if after else None
+    said = []
+    mpu = MPU(Layout(), 0, torch.device("cpu"))
+    user_datasets = job.recipe.dataset and functools.partial(job.recipe.dataset, None)
+    data = open_data(config, mpu, build_tokenizer(config.tokenizer), 1500, user_datasets, resumed, said.append)
     start = resumed.progress if resumed else TrainState()
+    samples = []
     validated = []
     for _ in range(steps):
         for batch in data.train.load(start.consumed_train_samples + len(samples)):
@@ -75,7 +77,7 @@ def read(flags, steps, after=None, dp=1, dataset=None):
 
 
 def as_megatrons(reading, dp=1):
-    """Its checkpoints have the flags, and no record of the data."""
+    """Return the reading as Megatron would have saved it: with the flags, and no data record."""
     flags = reading.run.flags | {"data_parallel_size": dp}
     run = RunMetadata(**vars(reading.run) | {"flags": flags, "origin": "megatron", "data": None})
     return Reading(reading.samples, run, "")

@@ -1,5 +1,6 @@
 """The index cache never changes the result."""
 
+import hashlib
 import os
 import shutil
 import threading
@@ -114,3 +115,14 @@ def test_a_slower_builder_leaves_the_file_that_another_has_mapped(tmp_path, monk
         monkeypatch.setattr(os, "link", unsupported)
     (array,) = IndexCache(str(tmp_path), pytest.fail).get(CacheEntry("x", None), lambda: [np.arange(3)])
     assert array.tolist() == [0, 1, 2] and [path.stat().st_ino for path in tmp_path.iterdir()] == inodes
+
+
+def test_the_cache_has_the_names_and_bytes_of_format_1(tmp_path, monkeypatch):
+    """The hash is of the files that the first release writes."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(index_cache, "IO_BYTES", 256)
+    write_dataset("a", [range(n % 7) for n in range(20)], VOCAB)
+    write_dataset("b", [range(n % 11) for n in range(25)], VOCAB)
+    splits_of((90, 5, 0), data_path=("1", "a", "2", "b"), split="3,1")
+    files = sorted(snapshot(tmp_path / "megalite-cache").items())
+    assert hashlib.sha256(repr(files).encode()).hexdigest()[:16] == "d234bd0d3ecb5a4a"

@@ -1,5 +1,7 @@
 """A changed resume never silently repeats or reorders what was consumed."""
 
+import hashlib
+import json
 import math
 import os
 import re
@@ -78,19 +80,19 @@ def test_the_cyclic_order_outlasts_two_reshards(saved, sharding):
     assert read(f"{flags} --cyclic-layout 3 2", 8).samples == expected
 
 
-@ORIGINS
 @pytest.mark.parametrize("data", ["a", "1 a", "1 a 2 b", "a b"])
 @pytest.mark.parametrize("sharding", ["", "--no-data-sharding"])
-def test_a_cyclic_run_that_ends_within_a_round_reads_the_same_after_every_resume(saved, data, sharding):
+def test_a_cyclic_run_that_ends_within_a_round_reads_the_same_after_every_resume(data, sharding):
     """A round is 4 x 2 samples and a step 4, so the run ends half way through its third round."""
     flags = f"--train-data-path {data} --valid-data-path {data} {CYCLIC} {sharding} --global-batch-size 4"
     flags += " --train-iters 5 --eval-iters 1 --eval-interval 1"
     whole = read(f"{flags} --cyclic-layout 4 2", 5)
     for stop in range(1, 5):
         first = read(f"{flags} --cyclic-layout 4 2", stop)
-        rest = read(flags, 5 - stop, saved(first, 4), dp=1 + stop % 2)
-        assert first.samples + rest.samples == whole.samples
-        assert first.validated + rest.validated == whole.validated
+        for saved in (first, as_megatrons(first, 4)):
+            rest = read(flags, 5 - stop, saved, dp=1 + stop % 2)
+            assert first.samples + rest.samples == whole.samples
+            assert first.validated + rest.validated == whole.validated
 
 
 def test_a_cyclic_run_can_be_lengthened_but_not_blended_anew_within_a_cycle():
@@ -192,8 +194,13 @@ def test_a_new_ramp_regroups_the_same_samples():
     assert "the next step has 12 samples, and would have had 4" in second.said
 
 
+def numbered_items(count):
+    return np.arange(count)[:, None].repeat(5, axis=1)
+
+
 def test_a_dataset_function_cycles_and_may_not_shrink():
-    items, flags = np.arange(20)[:, None].repeat(5, axis=1), f"--train-iters 6 {CYCLIC}"
+    items = numbered_items(20)
+    flags = f"--train-iters 6 {CYCLIC}"
     first = read(flags, 2, dp=2, dataset=items)
     samples = first.samples + read(flags, 4, first, dp=3, dataset=items).samples
     assert [sample[0] for sample in samples] == cyclic_order(20, 2, 2, True, rounds=18)
@@ -201,6 +208,31 @@ def test_a_dataset_function_cycles_and_may_not_shrink():
         read(flags, 1, first, dataset=items[:15])
     with pytest.raises(UserError, match="needs 72 training samples, but the dataset has 20"):
         read("--train-iters 6", 1, dataset=items)
+
+
+def test_new_items_of_a_dataset_function_join_in_the_next_cycle():
+    flags = f"--train-iters 5 {CYCLIC}"
+    first = read(flags, 1, dataset=numbered_items(24))
+    grown = read(flags, 4, first, dataset=numbered_items(36))
+    numbers = [sample[0] for sample in first.samples + grown.samples]
+    assert sorted(numbers[:24]) == list(range(24)) and sorted(numbers[24:]) == list(range(36))
+    assert "has 36 samples, not 24; the new ones join in the next cycle" in grown.said
+
+
+def test_a_dataset_function_that_replaces_corpora_goes_on_at_the_consumed_samples():
+    first = read("--train-data-path a --train-iters 2", 1)
+    second = read("--train-iters 2", 1, first, dataset=numbered_items(24))
+    assert [sample[0] for sample in second.samples] == list(range(12, 24))
+    assert "takes the place of the data flags" in second.said
+
+
+def test_the_data_record_has_the_bytes_of_version_1(tmp_path):
+    """The hash is of the record that the first release writes."""
+    flags = "--split 3,1 --train-iters 6 --eval-iters 1"
+    first = read(f"{flags} --data-path 1 a 2 b", 2)
+    second = read(f"{flags} --data-path 1 c 1 a --global-batch-size 8 {CYCLIC}", 1, first)
+    text = json.dumps(second.run.data).replace(str(tmp_path.resolve()), "")
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "519372fda8f8318a"
 
 
 def print_samples(mpu):

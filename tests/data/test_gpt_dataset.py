@@ -1,4 +1,6 @@
-"""The order of samples is Megatron's."""
+"""The order of samples, of one corpus and of a blend, is Megatron's."""
+
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -135,3 +137,48 @@ def test_the_mid_level_surplus_is_megatrons(tmp_path):
     pairs = list(both((60, 0, 0), train_data_path=blend, mid_level_dataset_surplus=2.0))
     assert_same_samples(pairs)
     assert listed(pairs[0][0]) != listed(splits_of((60, 0, 0), train_data_path=blend)[0])
+
+
+@pytest.mark.parametrize(("block", "tail"), [(1, 1), (8, 8), (64, 100), (1024, 1024)])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_the_shuffle_in_blocks_is_numpys(monkeypatch, block, tail, dtype):
+    monkeypatch.setattr(gpt_dataset, "SHUFFLE_BLOCK", block)
+    monkeypatch.setattr(gpt_dataset, "SHUFFLE_TAIL", tail)
+    ours, theirs = np.random.RandomState(3), np.random.RandomState(3)
+    fractions = []
+    for size in (0, 1, 2, tail + 1, 40 * block + 3):  # one stream, so its state after each must be right too
+        values = np.arange(size, dtype=dtype) % 1001
+        expected = values.copy()
+        gpt_dataset.shuffle(values, ours, fractions.append)
+        theirs.shuffle(expected)
+        np.testing.assert_array_equal(values, expected)
+    assert len(fractions) >= 40 and fractions[-1] > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+def test_the_shuffle_draws_as_numpy_does_on_both_sides_of_2_to_the_32(monkeypatch):
+    size = 2**32 + gpt_dataset.SHUFFLE_BLOCK // 2
+    theirs = []
+
+    class Places:
+        """numpy reads the partner and then the place of each swap."""
+
+        def __len__(self):
+            return size
+
+        def __getitem__(self, place):
+            if len(theirs) == 2 * gpt_dataset.SHUFFLE_BLOCK:
+                raise StopIteration
+            theirs.append(place)
+
+        def __setitem__(self, place, value):
+            pass
+
+    swap = mock.Mock(side_effect=StopIteration)
+    monkeypatch.setattr(gpt_dataset, "_swap", swap)
+    with pytest.raises(StopIteration):
+        np.random.RandomState(5).shuffle(Places())
+    with pytest.raises(StopIteration):
+        gpt_dataset.shuffle(Places(), np.random.RandomState(5), pytest.fail)
+    _, places, partners = swap.call_args.args
+    assert (partners.tolist(), places.tolist()) == (theirs[::2], theirs[1::2])
