@@ -1,1 +1,1 @@
-"""Text to tokens, tokens to samples, samples to batches. Start at `builder.open_data`."""
+"""Text to tokens, tokens to samples, samples to batches. Start at `dataloader.open_data`."""

@@ -1,23 +1,45 @@
-"""The sampler, the collator and the prefetching loader that turn a split's samples into one rank's microbatches."""
+"""The data loaders of a job, which turn each split's samples into one rank's microbatches.
+
+`open_data` is Megatron's `build_train_valid_test_data_loaders`. Each `BatchLoader` that it returns takes samples from a
+`Sampler`, stacks them with a `Collator`, and prefetches on another thread.
+"""
+
+from __future__ import annotations
 
 import bisect
-import functools
-from collections.abc import Mapping, Sequence
+import os
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from megalite.cluster.device import local_rank
 from megalite.config.batch_sizes import BatchSizes
+from megalite.config.flags import refuse
 from megalite.config.job import Config
+from megalite.core.comm import Group, all_ranks_or_raise
 from megalite.core.mpu import MPU
 from megalite.core.units import Microbatch
+from megalite.data.builder import PlannedCorpora
 from megalite.data.gpt_dataset import PackedSample, first_invalid_token
-from megalite.data.plan import BlendPhase, CyclicLayout
+from megalite.data.index_cache import REPORT_SECONDS, BuildProgress
+from megalite.data.open_files import DataFile
+from megalite.data.plan import BlendPhase, CyclicLayout, DataPlan
+from megalite.data.resume import DataResume
+from megalite.data.splits import TEST, TRAIN, VALID, Corpora, Split
 from megalite.data.tokenizer import Tokenizer
-from megalite.errors import UserError
+from megalite.errors import Report, UserError, some_of
+
+if TYPE_CHECKING:
+    from megalite.checkpoint.manifest import RunMetadata
 
 PREFETCH_STEPS = 2
 
@@ -41,7 +63,7 @@ class Sampler:
         self._phases = phases
         self._datasets = datasets
         self._length = max(length, phases[-1].start + phases[-1].size)
-        self._permutation = functools.lru_cache(maxsize=2)(_permutation)
+        self._permutation = lru_cache(maxsize=2)(_permutation)
 
     def __len__(self) -> int:
         return self._length
@@ -149,7 +171,7 @@ class Collator:
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def prefetch_thread(device: torch.device) -> ThreadPoolExecutor:
+def _prefetch_thread(device: torch.device) -> ThreadPoolExecutor:
     # A thread that pins memory would otherwise open a context on GPU 0.
     set_device = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
     return ThreadPoolExecutor(1, "batches", set_device)
@@ -173,7 +195,7 @@ class BatchLoader:
         self._micro_batch_size = config.run.micro_batch_size
         self._mpu = mpu
         self._sizes = sizes or BatchSizes.constant(config.global_batch_size)
-        self._thread = thread or prefetch_thread(mpu.device)
+        self._thread = thread or _prefetch_thread(mpu.device)
         self._prefetched: dict[int, Future[list[Microbatch]]] = {}  # by consumed samples
 
     def __len__(self) -> int:
@@ -206,3 +228,173 @@ class BatchLoader:
                 tensors = {name: x.pin_memory() for name, x in tensors.items()}
             microbatches.append(Microbatch(tensors, first))
         return microbatches
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobData:
+    train: BatchLoader
+    valid: BatchLoader | None
+    test: BatchLoader | None
+    valid_by_corpus: dict[str, BatchLoader]  # with --eval-per-corpus
+    record: dict[str, Any] | None  # for `RunMetadata.data`
+    files: Sequence[DataFile] = ()  # the same on every rank
+
+    def check_files(self, world: Group, report: Report) -> None:
+        """All ranks call this before a save. If any has noticed a changed file, all raise the error that names it.
+
+        Every read is checked already. This is for prefetched reads, and for files that were not read lately.
+        """
+
+        def check() -> list[tuple[str, str | None]]:
+            for file in self.files:
+                if file.error:
+                    raise UserError(file.error)
+            # Each file is checked by one rank, or thousands of ranks would flood the metadata server.
+            warnings = [(str(file.path), file.revalidate()) for file in self.files[world.index :: world.size]]
+            return [(path, warning) for path, warning in warnings if warning]
+
+        if not self.files:
+            return
+        paths_by_warning = defaultdict(list)
+        for warnings in all_ranks_or_raise(world, check):
+            for path, warning in warnings:
+                paths_by_warning[warning].append(path)
+        for warning, paths in paths_by_warning.items():
+            report(f"warning: {some_of(paths)}: {warning}")
+
+    def close(self) -> None:
+        for loader in (self.train, self.valid, self.test, *self.valid_by_corpus.values()):
+            if loader is not None:
+                loader.close()
+
+
+def open_data(
+    config: Config,
+    mpu: MPU,
+    tokenizer: Tokenizer | None,
+    vocab_size: int,
+    user_datasets: Callable[[tuple[int, int, int]], Any] | None,
+    resumed: RunMetadata | None,
+    report: Report,
+) -> JobData:
+    """`user_datasets(sizes)` replaces the data flags. `resumed` is the run that this one continues."""
+    refuse(list(config.data.order_problems()))
+    resume = DataResume(config, resumed)
+    collate = Collator(config, tokenizer, vocab_size, mpu.row.index)
+    files: Sequence[DataFile] = ()
+    by_corpus: Mapping[str, Dataset] = {}
+    datasets: Mapping[int, Sequence[Dataset]]  # for each split, one for each phase that is still to be read
+    if user_datasets is not None:
+        for note in config.data.notes_for_own_dataset():
+            report(note)
+        torch.manual_seed(config.run.seed)
+        returned = user_datasets(resume.sizes)
+        plans = _plan_user_datasets(returned, config, resume, report)
+        datasets = {
+            index: [returned[index]] * len(plan.phases_from(resume.consumed[index])) for index, plan in plans.items()
+        }
+    else:
+        assert tokenizer is not None
+        heartbeat = _Heartbeat(mpu.world, 60 * config.parallel.distributed_timeout_minutes, report)
+        progress = BuildProgress(report, heartbeat.beat, heartbeat.interval)
+        # The first rank of each node builds the indices. The others then find them in the cache, and share its pages.
+        builds = local_rank() == 0
+        if not builds:
+            heartbeat.barrier()
+        planned = PlannedCorpora(config, tokenizer, vocab_size, resume, report, progress=progress)
+        if builds:
+            ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            refuse(planned.footprint().problems(ranks_on_node)[:1])
+        datasets, by_corpus = planned.build()
+        progress.close()
+        if builds:
+            heartbeat.barrier()
+        heartbeat.barrier()  # the others have to read the indices too
+        _check_same_data(planned.corpora, mpu.world)
+        plans = planned.plans
+        files = planned.corpora.files
+    resume.report_changes(report, user_dataset=user_datasets is not None)
+    if config.run.eval_per_corpus and not by_corpus:
+        report("--eval-per-corpus has no effect, since the validation data is not a blend")
+
+    samplers = {
+        index: Sampler(plan.phases_from(resume.consumed[index]), datasets[index], resume.needed[index])
+        for index, plan in plans.items()
+    }
+    loader = partial(BatchLoader, collate=collate, config=config, mpu=mpu)
+    thread = _prefetch_thread(mpu.device)  # shared, since there may be thousands of corpora
+    return JobData(
+        train=loader(samplers.get(TRAIN, ()), sizes=config.batch_sizes),  # empty with --skip-train
+        valid=loader(samplers[VALID]) if VALID in samplers else None,
+        test=loader(samplers[TEST]) if TEST in samplers else None,
+        valid_by_corpus={name: loader(dataset, thread=thread) for name, dataset in by_corpus.items()},
+        record=resume.record(plans).to_json(),
+        files=files,
+    )
+
+
+def _plan_user_datasets(datasets: Any, config: Config, resume: DataResume, report: Report) -> dict[int, DataPlan]:
+    """Check what the user's dataset function returned, and plan each split that is read."""
+    if not isinstance(datasets, tuple | list) or len(datasets) != 3 or datasets[TRAIN] is None:
+        raise UserError("the dataset function must return (train, valid, test), of which the last two may be None")
+    plans = {}
+    for index, dataset in enumerate(datasets):
+        if index == TRAIN or (resume.sizes[index] and dataset is not None and len(dataset)):
+            plans[index] = resume.plan(Split(index, config.data, len(dataset)))
+    if resume.cycle:
+        return plans
+
+    needed = resume.needed[TRAIN] - plans[TRAIN].phases[-1].start
+    if len(datasets[TRAIN]) < needed:
+        raise UserError(
+            f"the run needs {needed} training samples, but the dataset has {len(datasets[TRAIN])}; "
+            "--dataloader-type cyclic would repeat them"
+        )
+    if VALID in plans and len(datasets[VALID]) < resume.needed[VALID]:
+        report(
+            f"the validations read {resume.needed[VALID]:,} samples, so the dataset's {len(datasets[VALID]):,} repeat"
+        )
+    return plans
+
+
+def _check_same_data(corpora: Corpora, world: Group) -> None:
+    """Without a shared file system each node has a copy of its own, and a stale one would give other samples."""
+    fingerprints = [corpus.fingerprint for corpus in corpora.by_prefix.values()]
+    checksums = world.gather_json(zlib.crc32("".join(fingerprints).encode()))  # short, for thousands of ranks
+    if len(set(checksums)) == 1:
+        return
+    rank = next(rank for rank, checksum in enumerate(checksums) if checksum != checksums[0])
+    gathered = world.gather_json([list(corpora.by_prefix), fingerprints])
+    prefixes, expected = gathered[0]
+    _, actual = gathered[rank]
+    differing = [prefix for prefix, ours, theirs in zip(prefixes, expected, actual, strict=False) if ours != theirs]
+    name = differing[0] if differing else "the blend"
+    raise UserError(f"{name} has other content on rank {rank} than on rank 0; give every node the same copy")
+
+
+class _Heartbeat:
+    """A barrier that outlasts --distributed-timeout-minutes for as long as the ranks at work make progress.
+
+    Ranks at the barrier keep an all-reduce open, and a rank at work joins it now and then with `beat`. So no collective
+    is open for long. If a rank dies or is stuck, the usual timeout ends the job, and the watchdog shows where it is.
+    """
+
+    def __init__(self, world: Group, timeout: float, report: Report) -> None:
+        self._world = world
+        self._report = report
+        self.interval = min(timeout / 10, REPORT_SECONDS)  # seconds between beats
+
+    def beat(self) -> None:
+        self._count_working_ranks(working=1.0)
+
+    def barrier(self) -> None:
+        started = time.monotonic()
+        while working := self._count_working_ranks(working=0.0):
+            seconds = time.monotonic() - started
+            self._report(f"  waiting for {working:,} of the ranks to prepare their data ({seconds:,.0f} s so far)")
+
+    def _count_working_ranks(self, working: float) -> int:
+        if self._world.size == 1:
+            return 0
+        flag = torch.full((1,), working, device=self._world.device)
+        return int(self._world.all_reduce(flag).wait().item())

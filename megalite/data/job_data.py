@@ -1,4 +1,3 @@
-# ruff: noqa: F401, I001
-from megalite.data.builder import JobData  # SHIM
+# ruff: noqa: F401
 from megalite.data.builder import describe_data  # SHIM
-from megalite.data.builder import open_data  # SHIM
+from megalite.data.dataloader import JobData, open_data  # SHIM

@@ -16,7 +16,7 @@ import pytest
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from megalite.core.layout import Layout
-from megalite.data import builder, index_cache
+from megalite.data import builder, dataloader, index_cache
 from megalite.data.tokenizer import build_tokenizer
 from megalite.errors import PeerError, UserError
 from megalite.training.trainer import Trainer
@@ -35,10 +35,12 @@ def open_on_node(mpu, job, root):
     node = root / f"node{mpu.rank // 2}"
     config = job.config.with_flags(data_path=("1", str(node / "a"), "2", str(node / "b")))
     with (
-        mock.patch.object(builder, "local_rank", lambda: mpu.rank % 2),
+        mock.patch.object(dataloader, "local_rank", lambda: mpu.rank % 2),
         mock.patch.object(builder, "build_gpt_indices", wraps=builder.build_gpt_indices) as build,
     ):
-        opened = builder.open_data(config, mpu, build_tokenizer(config.tokenizer), 1500, None, None, lambda line: None)
+        opened = dataloader.open_data(
+            config, mpu, build_tokenizer(config.tokenizer), 1500, None, None, lambda line: None
+        )
     samples = [tuple(row) for batch in opened.train.load(0) for row in batch.tensors["tokens"].tolist()]
     maps = Path("/proc/self/maps").read_text().splitlines()
     opened.close()
@@ -81,7 +83,7 @@ def open_with_a_slow_shuffle(mpu, job, stuck):
     if mpu.rank == 1:  # the rank that waits; and only now, since the ranks may be slow to start
         _set_pg_timeout(timedelta(seconds=timeout))
     with mock.patch("megalite.data.gpt_dataset.shuffle", slow_shuffle), mock.patch("os.fsync"):
-        builder.open_data(job.config, mpu, tokenizer, 1500, None, None, said.append).close()
+        dataloader.open_data(job.config, mpu, tokenizer, 1500, None, None, said.append).close()
     return "\n".join(said)
 
 

@@ -13,7 +13,7 @@ from megalite.commands import main
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
 from megalite.core.train_state import TrainState
-from megalite.data.builder import open_data
+from megalite.data.dataloader import open_data
 from megalite.data.tokenizer import build_tokenizer
 from tests.support.data import write_dataset
 from tests.support.jobs import Job
