@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megalite.checkpoint.manifest import RunMetadata
+from megalite.checkpoint.format import RunMetadata
 from megalite.checkpoint.megatron import names, optimizer
 from megalite.checkpoint.megatron.args import Args, as_flag_value, review_args, translate_flags
 from megalite.checkpoint.megatron.dist_format import DistFormat

@@ -32,7 +32,7 @@ RUNS = {
 LAYOUTS = [
     pytest.param("", 1, id="serial"),
     pytest.param(f"{TP2} {SP} {PP2}", 1, id="tp2-pp2", marks=pytest.mark.slow),
-    pytest.param(f"{SHARDED} --micro-batch-size 1", 2, id="dp2", marks=pytest.mark.slow),
+    pytest.param(SHARDED, 2, id="dp2", marks=pytest.mark.slow),
 ]
 
 
@@ -83,8 +83,10 @@ def read_all(folder, states=None):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_continues_as_megatron_did(megatron_runs, name, flags, dp):
     run = megatron_runs / name
+    # Few microbatches keep the test short. The ramp's batches are 4, 6 and 8, and the other runs' are 8.
+    samples_at_once = 2 if name == "llama-rampup" else 4
     before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
-    assert_continues(job_of(run).plus(flags, dp).train(), run)
+    assert_continues(job_of(run).plus(f"{flags} --micro-batch-size {samples_at_once // dp}", dp).train(), run)
     assert {path: path.stat().st_mtime_ns for path in run.rglob("*")} == before  # root may write to read-only folders
 
 
