@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megalite.checkpoint.megatron.lazy import Placeholder
-from megalite.config.command_line import Phrase
-from megalite.config.flags import REQUIRED, build, flag_name, refuse
-from megalite.config.foreign import table
-from megalite.config.job import FLAG_FIELDS
+from megalite.config.flags import REQUIRED, Argument, build, flag_name, refuse
+from megalite.config.job import FIELDS
+from megalite.config.megatron_flags import flag_table
 from megalite.config.model import ModelConfig
-from megalite.config.optimizer import OptimizerConfig, ScheduleConfig
+from megalite.config.training import OptimizerConfig, ScheduleConfig
 from megalite.errors import UserError, some_of
 
 Args = Mapping[str, Any]
@@ -70,7 +69,7 @@ def stored_args(common: Mapping[str, Any], path: Path) -> Args:
         args["position_embedding_type"] = _FORK_POSITIONS.get(positions.arguments[-1], "unknown")
 
     names = [name for name in _UNREADABLE if args.get(name) and _has_effect(name, args)]
-    unreadable = [str(_as_phrase(flag_name(name), args[name])) for name in names]
+    unreadable = [str(_as_argument(flag_name(name), args[name])) for name in names]
     both_positions = args.get("use_rotary_position_embeddings") and args.get("add_position_embedding")
     if both_positions and "position_embedding_type" not in args:
         unreadable.append("both learned and rotary positions")
@@ -85,7 +84,7 @@ def translate_flags(args: Args, path: Path, *, legacy: bool) -> dict[str, Any]:
     if legacy:
         args = {**args, **_LEGACY_MODEL}
     flags = {}
-    for field in FLAG_FIELDS:
+    for field in FIELDS.values():
         name = field.name
         if name.startswith("moe_") and not args.get("num_experts"):
             continue
@@ -207,11 +206,11 @@ class ArgsReview(NamedTuple):
 def review_args(args: Args, *, legacy: bool) -> ArgsReview:
     unsupported = []
     training_only = []
-    for phrase, verdict in _refused_flags(args):
+    for argument, verdict in _refused_flags(args):
         if verdict == "refuse":
-            unsupported.append(str(phrase))
+            unsupported.append(str(argument))
         else:
-            training_only.append(str(phrase))
+            training_only.append(str(argument))
     for section in (ModelConfig, OptimizerConfig, ScheduleConfig):
         for name, value in _unsupported_choices(section, args):
             if section is ModelConfig and (name, value) != (_BALANCING, "global_aux_loss"):
@@ -238,18 +237,18 @@ def review_args(args: Args, *, legacy: bool) -> ArgsReview:
     return ArgsReview(unsupported, warnings)
 
 
-def _refused_flags(args: Args) -> Iterator[tuple[Phrase, str]]:
+def _refused_flags(args: Args) -> Iterator[tuple[Argument, str]]:
     """Yield each flag that megalite's command line would refuse, with the table's verdict: "refuse" or "warn"."""
     for name, value in args.items():
         flag = _megatron_only_flags().get(name)
-        if flag not in table().rows or name in table().stored_harmless or not _has_effect(name, args):
+        if flag not in flag_table().rows or name in flag_table().stored_harmless or not _has_effect(name, args):
             continue
-        row, group = table().rows[flag]
+        row, group = flag_table().rows[flag]
         if group.instead is None or group.stored == "ignore" or row in group.options:
             continue
-        phrase = _as_phrase(flag, value)
-        if value and not row.passes(phrase):
-            yield phrase, group.stored
+        argument = _as_argument(flag, value)
+        if value and not row.passes(argument):
+            yield argument, group.stored
 
 
 def _unsupported_choices(section: type, args: Args) -> Iterator[tuple[str, Any]]:
@@ -274,8 +273,8 @@ def _has_effect(name: str, args: Args) -> bool:
 
 def _unknown_args(args: Args) -> list[str]:
     """Return "name=value" for each argument that no release of Megatron-LM has, with those that are on first."""
-    known = {*_RENAMED.values(), *_INVERTED.values(), *_megatron_only_flags(), *table().stored_harmless}
-    for field in FLAG_FIELDS:
+    known = {*_RENAMED.values(), *_INVERTED.values(), *_megatron_only_flags(), *flag_table().stored_harmless}
+    for field in FIELDS.values():
         known.update([field.name, field.name.removeprefix("no_")], map(_arg_name, field.metadata["aliases"]))
     unknown = [name for name, value in args.items() if name not in known and value is not None]
     unknown.sort(key=lambda name: not args[name])
@@ -309,9 +308,9 @@ def _warn_of_ignored_args(args: Args, legacy: bool) -> Iterator[str]:
 @functools.cache
 def _megatron_only_flags() -> dict[str, str]:
     """Return the flag behind each stored name. For --no-x and --disable-x the name x is known too, and has no flag."""
-    flags = {_arg_name(flag): flag for flag in (*table().rows, *table().spellings)}
+    flags = {_arg_name(flag): flag for flag in (*flag_table().rows, *flag_table().spellings)}
     positive_names = [name.removeprefix("no_").removeprefix("disable_") for name in flags]
-    return dict.fromkeys(positive_names, "") | flags | table().stored_flags
+    return dict.fromkeys(positive_names, "") | flags | flag_table().stored_flags
 
 
 def as_flag_value(value: Any) -> Any:
@@ -323,9 +322,9 @@ def as_flag_value(value: Any) -> Any:
     return value
 
 
-def _as_phrase(flag: str, value: Any) -> Phrase:
+def _as_argument(flag: str, value: Any) -> Argument:
     words = () if value is True else tuple(map(_shorten, _as_list(value)))
-    return Phrase(flag, words, (flag, *words))
+    return Argument(flag, words, (flag, *words))
 
 
 def _arg_name(flag: str) -> str:

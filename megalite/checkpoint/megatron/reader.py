@@ -18,7 +18,7 @@ from megalite.checkpoint.megatron.torch_format import TorchFormat
 from megalite.core.sharding import Box
 from megalite.core.train_state import LossScale, TrainState
 from megalite.errors import UserError
-from megalite.fs import retrying, transient_cause
+from megalite.fs import retry_io, transient_cause
 
 # For each optimizer, megalite's names for its moments, and Megatron's keys.
 _MOMENTS = {"adam": {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}, "sgd": {"momentum": "momentum_buffer"}}
@@ -77,8 +77,8 @@ class MegatronCheckpoint:
 
     def read(self, state: str, name: str, box: Box) -> Tensor:
         if state == "weight":
-            return retrying(lambda: self._read_weight(name, box), self.path)
-        return retrying(lambda: self._read_moment(state, name, box), self.path)
+            return retry_io(lambda: self._read_weight(name, box), self.path)
+        return retry_io(lambda: self._read_moment(state, name, box), self.path)
 
     def _read_weight(self, name: str, box: Box) -> Tensor:
         """Return the fp32 main param if it can be read, and else the model's weight."""

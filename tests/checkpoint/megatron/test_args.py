@@ -11,7 +11,7 @@ import torch
 from megalite.checkpoint.load import open_checkpoint
 from megalite.checkpoint.megatron.args import review_args
 from megalite.config.flags import build
-from megalite.config.foreign import table
+from megalite.config.megatron_flags import flag_table
 from megalite.config.model import ModelConfig
 from megalite.errors import UserError
 from tests.support.megatron_writer import Writer
@@ -38,7 +38,7 @@ def test_every_argument_of_every_release_is_known():
 
 def test_every_refused_flag_of_the_model_is_found_under_its_stored_name():
     found = review_args(dict.fromkeys(" ".join(DEFAULTS.values()).split(), 7), legacy=False).unsupported
-    groups = [group for group in table().groups if group.instead and group.stored == "refuse"]
+    groups = [group for group in flag_table().groups if group.instead and group.stored == "refuse"]
     flags = {flag.name for group in groups if group.title != "ModelOpt" for flag in group.flags}
     assert flags - {words.split()[0] for words in found} == {"--rotary-scaling-factor"}  # idle without YaRN
 
