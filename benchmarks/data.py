@@ -29,8 +29,7 @@ from typing import Any
 import numpy as np
 import sentencepiece
 
-from megalite.config.data import DataConfig
-from megalite.config.tokenizer import TokenizerConfig
+from megalite.config.data import DataConfig, TokenizerConfig
 from megalite.data.builder import DatasetBuilder
 from megalite.data.index_cache import BuildProgress, read_entry
 from megalite.data.indexed_dataset import HEADER, MAGIC

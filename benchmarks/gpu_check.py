@@ -25,8 +25,8 @@ from benchmarks.turns import gpus_are_exclusive
 from benchmarks.workloads import SHAPES, Workload
 from megalite.cluster.device import has_gpus
 from megalite.cluster.doctor import facts_of
-from megalite.cluster.local_ranks import LocalRanks
-from megalite.config.execution import ComputeConfig
+from megalite.cluster.launch import LocalRanks
+from megalite.config.parallel import ComputeConfig
 from megalite.core.kernels.backends import Kernels
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megalite.cluster.launch import make_deterministic
-from megalite.cluster.local_ranks import LocalRanks
-from megalite.config.execution import PLAIN_KERNELS
+from megalite.cluster.launch import LocalRanks, make_deterministic
 from megalite.config.job import Config
+from megalite.config.parallel import PLAIN_KERNELS
 from megalite.config.parsing import parse_job
 from megalite.core.kernels.attention import CausalAttention, DropoutKeys
 from megalite.core.kernels.attention_mask import Visibility

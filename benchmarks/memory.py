@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megalite.cluster.local_ranks import LocalRanks
+from megalite.cluster.launch import LocalRanks
 from megalite.config.job import Config
 from megalite.config.parsing import parse_job
 from megalite.core.layout import layout_of

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megalite.cluster.local_ranks import LocalRanks
+from megalite.cluster.launch import LocalRanks
 from megalite.config.job import Config
 from megalite.config.parsing import parse_job
 from megalite.core.layout import Layout, layout_of

@@ -17,9 +17,9 @@ LAYOUTS = [
     Layout(),
     Layout(dp=3),
     Layout(dp=2, tp=2),
-    Layout(tp=3, stream="tokens"),
-    Layout(row=2, tp=2, stream="features"),
-    Layout(dp=2, row=2, tp=3, stream="features"),
+    Layout(tp=3, activation_sharding="sequence"),
+    Layout(row=2, tp=2, activation_sharding="hidden"),
+    Layout(dp=2, row=2, tp=3, activation_sharding="hidden"),
 ]
 CLASSES = 7
 
@@ -134,7 +134,7 @@ def classify_with_a_row_layer(mpu):
 def test_a_row_layer_pads_its_outputs_on_a_grid_that_is_not_square():
     runs = (
         run_ranks(layout, classify_with_a_row_layer)[-1]
-        for layout in (Layout(row=2, tp=3, stream="features"), Layout())
+        for layout in (Layout(row=2, tp=3, activation_sharding="hidden"), Layout())
     )
     torch.testing.assert_close(*runs, rtol=1e-9, atol=1e-15)
 

@@ -13,7 +13,7 @@ from megalite.config.job import SECTIONS, Config, as_json
 from megalite.config.model import ModelConfig
 from megalite.config.parallel import ParallelConfig
 from megalite.config.rules import unmet_requirements
-from megalite.data.tokenizer import Tokenizer
+from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import Report, UserError, some_of
 
 _MAX_SHOWN = 4

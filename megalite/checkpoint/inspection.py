@@ -24,16 +24,11 @@ from megalite.data.index_cache import BuildProgress, IndexCache
 from megalite.data.indexed_dataset import IndexedDataset
 from megalite.data.inspection import decode_with_eod
 from megalite.data.open_files import OpenFiles
-from megalite.data.plan import SampleStream
-from megalite.data.resume import (
-    DataRecord,
-    batch_sizes_from_flags,
-    config_from_checkpoint,
-    dataloader_flags,
-    plan_from_flags,
-)
+from megalite.data.plan import DataRecord, SampleStream
+from megalite.data.resume import batch_sizes_from_flags, config_from_checkpoint, dataloader_flags, plan_from_flags
 from megalite.data.splits import Corpora
-from megalite.data.tokenizer import Tokenizer, build_tokenizer
+from megalite.data.tokenizer import build_tokenizer
+from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import UserError
 
 _LAYOUT = ("world_size", "tensor_model_parallel_size", "pipeline_model_parallel_size")

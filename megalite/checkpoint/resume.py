@@ -24,7 +24,7 @@ from megalite.config.model import ModelConfig
 from megalite.config.rules import layout_problems
 from megalite.config.training import CheckpointConfig
 from megalite.core.comm import Group, all_ranks_or_raise
-from megalite.data.tokenizer import Tokenizer
+from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import CorruptCheckpointError, Report, UserError
 from megalite.fs import FileSystemError, is_folder, retry_until_visible
 

@@ -16,7 +16,8 @@ from megalite.checkpoint.format import TOKENIZER_FOLDER, Checkpoint
 from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build
 from megalite.core.comm import Group, all_ranks_or_raise
-from megalite.data.tokenizer import Tokenizer, build_tokenizer, tokenizer_files, with_files_in
+from megalite.data.tokenizer import build_tokenizer, tokenizer_files, with_files_in
+from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import CorruptCheckpointError
 from megalite.fs import list_folder, retry_io, sync_folder, write_synced
 

@@ -14,7 +14,7 @@ import torch
 
 from megalite import __version__
 from megalite.cluster.device import device_notices, has_gpus
-from megalite.config.execution import ComputeConfig
+from megalite.config.parallel import ComputeConfig
 from megalite.core.comm import Group
 from megalite.core.kernels.backends import Kernels, Packages
 from megalite.core.mpu import MPU

@@ -29,8 +29,8 @@ from megalite import launcher_env
 from megalite.cluster.device import choose_device, open_gpu, warn_of_unused_gpus
 from megalite.cluster.env import adopt_launcher
 from megalite.cluster.watchdog import watch_for_hangs
-from megalite.config.execution import ParallelConfig
 from megalite.config.job import Config
+from megalite.config.parallel import ParallelConfig
 from megalite.core.layout import Layout, layout_of
 from megalite.core.mpu import MPU, connect
 from megalite.errors import PeerError, UserError, reported_errors
@@ -77,7 +77,9 @@ def initialize(
             sequence_parallel=sequence_parallel,
         )
         rows, columns = parallel.grid
-        layout = Layout(dp=world_size // tp_size, row=rows, tp=columns, stream=parallel.stream_cut)
+        layout = Layout(
+            dp=world_size // tp_size, row=rows, tp=columns, activation_sharding=parallel.activation_sharding
+        )
         with _init_distributed(layout, parallel, strict=False, may_idle=True) as mpu:
             warn_of_unused_gpus(mpu.device)
             yield mpu

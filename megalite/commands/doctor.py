@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megalite.cluster.env import adopt_launcher
-from megalite.config.execution import ComputeConfig
 from megalite.config.flags import FlagParser, build, flag, refuse
+from megalite.config.parallel import ComputeConfig
 
 
 @dataclass(frozen=True, kw_only=True)

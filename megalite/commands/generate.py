@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from megalite.config.data import TokenizerConfig
 from megalite.config.flags import REQUIRED, FlagParser, build, flag
-from megalite.config.tokenizer import TokenizerConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from megalite.config.data import MergeConfig
 from megalite.config.flags import FlagParser, build, refuse
-from megalite.config.preprocess import MergeConfig
 
 
 def main(argv: Sequence[str]) -> None:

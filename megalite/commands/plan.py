@@ -70,7 +70,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _vocab_size(config: Config) -> int:
-    from megalite.checkpoint.origin import resolve_job
+    from megalite.checkpoint.resume import resolve_job
 
     if config.model.padded_vocab_size:
         return config.model.padded_vocab_size

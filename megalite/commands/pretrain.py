@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from megalite.cluster.env import LOCAL_RANK_FLAGS, adopt_launcher
 from megalite.cluster.signals import RequestMonitor
-from megalite.config.parsing import ExtraFlags, parse_job
+from megalite.config.flags import ExtraFlags
+from megalite.config.parsing import parse_job
 from megalite.errors import reported_errors
 from megalite.training.recipe import Recipe, gpt, next_token_loss
 
@@ -59,7 +60,7 @@ def pretrain(
 def stored_flags(given: Mapping[str, Any]) -> Mapping[str, Any]:
     if not given.get("use_checkpoint_args"):
         return {}
-    from megalite.checkpoint.origin import flags_from_checkpoint
+    from megalite.checkpoint.resume import flags_from_checkpoint
 
     return flags_from_checkpoint(given)
 

@@ -29,8 +29,8 @@ PLAIN_KERNELS = {
 EXPERTS = Requirement("--num-experts", lambda c: c.model.num_experts)
 ADAM = Requirement("--optimizer adam", lambda c: c.optimizer.optimizer == "adam")
 _TP = Requirement("tensor parallelism", lambda c: c.parallel.tensor_model_parallel_size > 1)
-_TP_1D = Requirement("1d tensor parallelism", lambda c: c.parallel.stream_cut == "tokens")
-_SP = Requirement("--sequence-parallel", lambda c: c.parallel.stream_cut == "tokens")
+_TP_1D = Requirement("1d tensor parallelism", lambda c: c.parallel.activation_sharding == "sequence")
+_SP = Requirement("--sequence-parallel", lambda c: c.parallel.activation_sharding == "sequence")
 _ZERO = Requirement("a --zero-stage above 0", lambda c: c.parallel.sharding_stage)
 _ZERO_3 = Requirement("--zero-stage 3", lambda c: c.parallel.sharding_stage == 3)
 _PREFETCH = Requirement("--zero-stage 3", lambda c: c.parallel.sharding_stage == 3 or c.parallel.overlap_param_gather)
@@ -116,13 +116,13 @@ class ParallelConfig(Section):
         return rows, size // rows
 
     @property
-    def stream_cut(self) -> Literal["nothing", "tokens", "features"]:
+    def activation_sharding(self) -> Literal["replicated", "sequence", "hidden"]:
         """How TP shards the activations between layers: not at all, by token (SP), or by hidden feature (2D)."""
         if self.tensor_model_parallel_size == 1:
-            return "nothing"
+            return "replicated"
         if self.tensor_parallel_mode == "2d":
-            return "features"
-        return "tokens" if self.sequence_parallel else "nothing"
+            return "hidden"
+        return "sequence" if self.sequence_parallel else "replicated"
 
     def problems(self) -> Iterator[str]:
         stage = self.sharding_stage

@@ -45,21 +45,21 @@ def _tensor_parallel_problems(config: Config) -> Iterator[str]:
         sharded.append(("--num-query-groups", model.kv_heads, columns))
     if model.num_experts and model.moe_shared_expert_intermediate_size:
         sharded.append(("--moe-shared-expert-intermediate-size", model.moe_shared_expert_intermediate_size, columns))
-    if parallel.stream_cut == "tokens" or model.num_experts:
-        name = "--sequence-parallel's" if parallel.stream_cut == "tokens" else "the router's"
+    if parallel.activation_sharding == "sequence" or model.num_experts:
+        name = "--sequence-parallel's" if parallel.activation_sharding == "sequence" else "the router's"
         name += " --micro-batch-size x --seq-length"
         if parallel.context_parallel_size > 1:
             name += " / --context-parallel-size"
         tokens = config.run.micro_batch_size * config.data.seq_length // parallel.context_parallel_size
         sharded.append((f"{name} =", tokens, rows * columns))
-    if parallel.stream_cut == "features":
+    if parallel.activation_sharding == "hidden":
         sharded.append(("--hidden-size", model.hidden_size, math.lcm(rows, columns)))
         sharded.append(("--micro-batch-size", config.run.micro_batch_size, rows))
 
     for name, size, shards in sharded:
         if size % shards:
             divisor = f"--tensor-model-parallel-size {parallel.tensor_model_parallel_size}"
-            if parallel.stream_cut == "features":
+            if parallel.activation_sharding == "hidden":
                 divisor += f" in 2d is a {rows} x {columns} grid, and {shards}"
             yield f"{divisor} does not divide {name} {size}"
 

@@ -1,1 +1,1 @@
-"""The parallel core. It knows nothing about GPT."""
+"""The parallel core: TP, PP, CP, EP and ZeRO, for any model that is a list of units. It knows nothing of GPT."""

@@ -1,4 +1,4 @@
-"""Which rank sits where. Pure arithmetic."""
+"""The device mesh as arithmetic: which rank has which coordinates. It needs no torch."""
 
 import math
 from collections.abc import Collection
@@ -7,78 +7,95 @@ from typing import Literal
 
 from megalite.config.job import Config
 
-# Outermost first, which is Megatron's rank order. "dp" stands for "instance" and "shard" together: optimizer state is
-# sharded within an instance and replicated across instances. "row" is the second axis of a 2D tensor grid.
-AXES = ("pp", "instance", "shard", "cp", "row", "tp")
-# Experts divide the same ranks in another way: "ep" shares them out, "etp" cuts each one, and "edp" is what is left.
-EXPERT_AXES = ("pp", "instance", "edp", "ep", "etp")
+# Outermost first, which is Megatron's rank order. "dp" stands for "dp_replicate" and "dp_shard" together, as in HSDP:
+# ZeRO shards over the second and replicates over the first. "row" is the second axis of 2D tensor parallelism.
+AXES = ("pp", "dp_replicate", "dp_shard", "cp", "row", "tp")
+# Expert layers fold the same ranks into expert data parallelism, expert parallelism and expert tensor parallelism.
+EXPERT_AXES = ("pp", "dp_replicate", "edp", "ep", "etp")
 
 
-def expand(axes: Collection[str]) -> frozenset[str]:
-    return frozenset(part for axis in axes for part in (("instance", "shard") if axis == "dp" else (axis,)))
+def expand_axes(axes: Collection[str]) -> frozenset[str]:
+    """Replace "dp" by the two axes that it stands for."""
+    if "dp" in axes:
+        return frozenset(axes) - {"dp"} | {"dp_replicate", "dp_shard"}
+    return frozenset(axes)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The number of ranks along each axis, and what "tp" cuts of the residual stream."""
+    """The number of ranks along each axis."""
 
     pp: int = 1
     dp: int = 1
     cp: int = 1
     row: int = 1
     tp: int = 1
-    instance: int = 1
+    dp_replicate: int = 1
     ep: int = 1
     etp: int = 1
-    stream: Literal["nothing", "tokens", "features"] = "nothing"
-    tp_overlap: bool = False  # whether a stream of tokens travels in pieces, beside the matmuls
+    # Between layers, activations are replicated over "tp" (plain TP), sharded by tokens (SP), or by features (2D).
+    activation_sharding: Literal["replicated", "sequence", "hidden"] = "replicated"
+    tp_overlap: bool = False  # --tp-comm-overlap
 
     @property
-    def shard(self) -> int:
-        return self.dp // self.instance
+    def dp_shard(self) -> int:
+        return self.dp // self.dp_replicate
 
     @property
     def edp(self) -> int:
-        return self.shard * self.cp * self.row * self.tp // (self.ep * self.etp)
+        return self.dp_shard * self.cp * self.row * self.tp // (self.ep * self.etp)
 
     def size(self, axes: Collection[str] = AXES) -> int:
-        return math.prod(getattr(self, axis) for axis in expand(axes))
+        return math.prod(getattr(self, axis) for axis in expand_axes(axes))
 
     def stride(self, axis: str) -> int:
-        """The distance between ranks that are neighbours along an axis."""
+        """Return the distance between ranks that are neighbours along an axis."""
         order = AXES if axis in AXES else EXPERT_AXES
-        return self.size(order[order.index(axis) + 1 :])
+        inner_axes = order[order.index(axis) + 1 :]
+        return self.size(inner_axes)
 
     def coordinates(self, rank: int) -> dict[str, int]:
         return {axis: rank // self.stride(axis) % getattr(self, axis) for axis in (*AXES, *EXPERT_AXES)}
 
     def peers(self, rank: int, axes: Collection[str]) -> tuple[int, ...]:
-        """In order, the ranks that differ from this one only along `axes`."""
-        ranks, place = [rank], self.coordinates(rank)
-        for axis in expand(axes):
-            steps = [(index - place[axis]) * self.stride(axis) for index in range(getattr(self, axis))]
-            ranks = [other + step for other in ranks for step in steps]
+        """Return the sorted ranks that differ from `rank` only along `axes`."""
+        coordinates = self.coordinates(rank)
+        ranks = [rank]
+        for axis in expand_axes(axes):
+            offsets = [(index - coordinates[axis]) * self.stride(axis) for index in range(getattr(self, axis))]
+            ranks = [other + offset for other in ranks for offset in offsets]
         return tuple(sorted(ranks))
 
     def __str__(self) -> str:
-        tensor = f"2D TP {self.row} x {self.tp}" if self.stream == "features" else f"TP {self.tp}"
-        tensor += " with SP" * (self.stream == "tokens") + f", CP {self.cp}" * (self.cp > 1)
-        experts = f", EP {self.ep}" * (self.ep > 1) + f", expert TP {self.etp}" * (self.etp > 1)
-        return f"{tensor}, PP {self.pp}, DP {self.dp}{experts}"
+        tensor = {
+            "replicated": f"TP {self.tp}",
+            "sequence": f"TP {self.tp} with SP",
+            "hidden": f"2D TP {self.row} x {self.tp}",
+        }
+        parts = [tensor[self.activation_sharding]]
+        if self.cp > 1:
+            parts.append(f"CP {self.cp}")
+        parts += [f"PP {self.pp}", f"DP {self.dp}"]
+        if self.ep > 1:
+            parts.append(f"EP {self.ep}")
+        if self.etp > 1:
+            parts.append(f"expert TP {self.etp}")
+        return ", ".join(parts)
 
 
 def layout_of(config: Config) -> Layout:
     parallel = config.parallel
-    (rows, columns), (ep, etp) = parallel.grid, config.expert_grid
+    rows, columns = parallel.grid
+    ep, etp = config.expert_grid
     return Layout(
         pp=parallel.pipeline_model_parallel_size,
         dp=config.data_parallel_size,
         cp=parallel.context_parallel_size,
         row=rows,
         tp=columns,
-        instance=parallel.instances,
+        dp_replicate=parallel.instances,
         ep=ep,
         etp=etp,
-        stream=parallel.stream_cut,
-        tp_overlap=parallel.tp_comm_overlap and parallel.stream_cut == "tokens",
+        activation_sharding=parallel.activation_sharding,
+        tp_overlap=parallel.tp_comm_overlap and parallel.activation_sharding == "sequence",
     )

@@ -1,4 +1,4 @@
-"""The process groups of a layout."""
+"""The process groups of a layout: what Megatron keeps in `parallel_state`, as an object that is passed around."""
 
 import itertools
 import os
@@ -12,20 +12,21 @@ import torch
 import torch.distributed as dist
 
 from megalite.core.comm import Group
-from megalite.core.comm_sanitizer import Monitor, Operation, replay
-from megalite.core.layout import Layout, expand
-from megalite.core.timers import Clock
+from megalite.core.comm_sanitizer import CommOp, CommSanitizer, check_no_deadlock
+from megalite.core.layout import Layout, expand_axes
+from megalite.core.timers import RangeTimer
 from megalite.errors import PeerError
 
-_PUBLIC_AXES = ("dp", "cp", "row", "tp")
+_DENSE_AXES = ("dp", "cp", "row", "tp")
 # The axes along which layers exchange activations.
-_LAYER_AXES = (("tp",), ("row",), ("cp",), ("row", "tp"), ("cp", "row", "tp"), ("ep", "etp"))
+_ACTIVATION_AXES = (("tp",), ("row",), ("cp",), ("row", "tp"), ("cp", "row", "tp"), ("ep", "etp"))
 
 
 class MPU:
-    """One rank's view of a layout: its device and its groups. All ranks build theirs together.
+    """One rank's device and process groups. All ranks build theirs together.
 
-    One that is `detached` has the same groups with no communicators behind them, for looking at a layout from outside.
+    `strict` turns the communication sanitizer on. A `detached` MPU has no communicators behind its groups, and serves
+    to look at a layout from one process.
     """
 
     def __init__(
@@ -38,53 +39,65 @@ class MPU:
         *,
         detached: bool = False,
     ) -> None:
-        self.layout, self.rank, self.device = layout, rank, device
+        self.layout = layout
+        self.rank = rank
+        self.device = device
         self.coordinates = layout.coordinates(rank)
-        self.monitor, self.clock = Monitor() if strict else None, Clock(device)
-        self._timeout, self._detached, self._labels = timeout, detached, itertools.count(1)
+        self.sanitizer = CommSanitizer() if strict else None
+        self.timer = RangeTimer(device)
+        self._timeout = timeout
+        self._detached = detached
+        self._labels = itertools.count(1)
 
-        self.world = Group(tuple(range(layout.size())), rank, device, monitor=self.monitor, clock=self.clock)
+        self.world = Group(tuple(range(layout.size())), rank, device, sanitizer=self.sanitizer, timer=self.timer)
         self._by_ranks = {self.world.ranks: self.world}
         self._by_axes = {axes: self._shared_group(layout.peers(rank, axes)) for axes in _axis_sets()}
-        self.tp, self.row, self.cp, self.dp = (self.group(axis) for axis in ("tp", "row", "cp", "dp"))
+        self.tp = self.group("tp")
+        self.row = self.group("row")
+        self.cp = self.group("cp")
+        self.dp = self.group("dp")
         self.data = self.group("dp", "row")  # the ranks that compute on different samples, in the samples' order
-        self.stage = self.group(*_PUBLIC_AXES)
+        self.intra_stage = self.group(*_DENSE_AXES)  # all ranks with this PP rank
 
-        # A communicator runs its calls in order. Sharing one, a layer would wait for an "overlapped" reduction.
-        of_layers = {self.group(*axes).ranks for axes in _LAYER_AXES}
-        of_buckets = dict.fromkeys(group.ranks for axes, group in self._by_axes.items() if _spans_replicas(axes))
-        self._for_buckets = {ranks: self._new_group(ranks) for ranks in of_buckets if ranks in of_layers}
+        # A communicator runs its calls in order. If ZeRO shared one with the layers, they would wait for its traffic.
+        activation_ranks = {self.group(*axes).ranks for axes in _ACTIVATION_AXES}
+        zero_ranks = dict.fromkeys(group.ranks for axes, group in self._by_axes.items() if _is_replica_group(axes))
+        self._zero_groups = {ranks: self._new_group(ranks) for ranks in zero_ranks if ranks in activation_ranks}
 
-        pipeline = layout.peers(rank, ["pp"])
-        # No send may queue behind a receive. In each of these groups, a rank only sends or only receives.
+        # No send may queue behind a receive, so in each of these groups a rank only sends or only receives.
         # The first three stages have every kind of link between them.
-        kinds = dict.fromkeys(_link_kind(*pair) for pair in itertools.permutations(range(min(layout.pp, 3)), 2))
-        self._links = {kind: self._new_group(pipeline) for kind in kinds}
-        self.pp = self.pipeline_link(0, 1) if self._links else self.group()
-        # Last, because torch names a group by how many the rank has made, and the middle stages make none here.
-        ends = tuple(sorted({pipeline[0], pipeline[-1]}))
-        self.pipeline_ends = self._shared_group(ends if rank in ends else (rank,))
+        pp_ranks = layout.peers(rank, ["pp"])
+        pairs = itertools.permutations(range(min(layout.pp, 3)), 2)
+        kinds = dict.fromkeys(_link_kind(sender, receiver) for sender, receiver in pairs)
+        self._p2p_groups = {kind: self._new_group(pp_ranks) for kind in kinds}
+        self.pp = self.p2p_group(0, 1) if layout.pp > 1 else self.group()
+
+        # The first and the last stage, which hold a tied embedding. This group comes last, because torch names a group
+        # by how many the rank has made, and the middle stages make none here.
+        ends = tuple(sorted({pp_ranks[0], pp_ranks[-1]}))
+        self.embedding_group = self._shared_group(ends if rank in ends else (rank,))
 
         # The first use of a communicator blocks the host, so it happens here, in the same order everywhere.
-        for group in () if detached else self.groups:
-            group.barrier()
+        if not detached:
+            for group in self.groups:
+                group.barrier()
 
     def group(self, *axes: str) -> Group:
-        """The ranks of this pipeline stage that differ from this one only along `axes`: "dp", "cp", "row" or "tp"."""
-        return self._by_axes[expand(axes)]
+        """Return the ranks that differ from this one only along `axes`: "dp", "cp", "row" or "tp"."""
+        return self._by_axes[expand_axes(axes)]
 
-    def bucket_group(self, *axes: str) -> Group:
-        """The ranks of `group`, on a communicator that no layer uses: for gradients and weights."""
+    def zero_group(self, *axes: str) -> Group:
+        """Return the same ranks as `group`, on a communicator that carries only gradients and weights."""
         group = self.group(*axes)
-        return self._for_buckets.get(group.ranks, group)
+        return self._zero_groups.get(group.ranks, group)
 
-    def pipeline_link(self, sender: int, receiver: int) -> Group:
-        """The ranks of `pp`, on the communicator for messages between these places in it."""
-        return self._links[_link_kind(sender, receiver)]
+    def p2p_group(self, sender: int, receiver: int) -> Group:
+        """Return the PP group, on the communicator for messages between these two PP ranks."""
+        return self._p2p_groups[_link_kind(sender, receiver)]
 
     @property
     def groups(self) -> list[Group]:
-        return [*self._by_ranks.values(), *self._for_buckets.values(), *self._links.values()]
+        return [*self._by_ranks.values(), *self._zero_groups.values(), *self._p2p_groups.values()]
 
     def _shared_group(self, ranks: tuple[int, ...]) -> Group:
         if ranks not in self._by_ranks:
@@ -92,33 +105,34 @@ class MPU:
         return self._by_ranks[ranks]
 
     def _new_group(self, ranks: tuple[int, ...]) -> Group:
-        """Only its members take part, so a rank's work does not grow with the number of other groups."""
-        handle = None
+        """Only the members take part, so a rank's work does not grow with the number of other groups."""
+        process_group = None
         if len(ranks) > 1 and not self._detached:
             options = _backend_options(self.device)
-            handle = dist.new_group(
+            process_group = dist.new_group(
                 list(ranks), timeout=self._timeout, pg_options=options, use_local_synchronization=True
             )
-        return Group(ranks, ranks.index(self.rank), self.device, handle, next(self._labels), self.monitor, self.clock)
+        index = ranks.index(self.rank)
+        return Group(ranks, index, self.device, process_group, next(self._labels), self.sanitizer, self.timer)
 
 
 def _axis_sets() -> Iterator[frozenset[str]]:
-    """Those that a layer or a bucket can ask for. Most are the same ranks as another, and share its group."""
-    subsets = [axes for count in range(len(_PUBLIC_AXES) + 1) for axes in itertools.combinations(_PUBLIC_AXES, count)]
-    experts = [("ep", "etp"), ("instance", "edp"), ("instance", "edp", "etp")]
-    for axes in map(expand, [*subsets, *experts, ("instance",)]):
+    """Yield the sets of axes that a layer or a bucket can ask for. Those with the same ranks share a group."""
+    dense = [axes for count in range(len(_DENSE_AXES) + 1) for axes in itertools.combinations(_DENSE_AXES, count)]
+    expert = [("ep", "etp"), ("dp_replicate", "edp"), ("dp_replicate", "edp", "etp")]
+    for axes in map(expand_axes, [*dense, *expert, ("dp_replicate",)]):
         yield axes
-        if "cp" in axes or "edp" in axes:  # a bucket's replicas, whose shards stay within an instance
-            yield axes - {"instance"}
+        if "cp" in axes or "edp" in axes:  # the replicas of a bucket, of which HSDP shards over a part
+            yield axes - {"dp_replicate"}
 
 
-def _spans_replicas(axes: frozenset[str]) -> bool:
-    """Whether a bucket can be reduced over these axes."""
-    return {"shard", "cp"} <= axes or "edp" in axes or axes == {"instance"}
+def _is_replica_group(axes: frozenset[str]) -> bool:
+    """Whether a bucket's gradients can be reduced over these axes."""
+    return {"dp_shard", "cp"} <= axes or "edp" in axes or axes == {"dp_replicate"}
 
 
 def _link_kind(sender: int, receiver: int) -> tuple[bool, int]:
-    """The direction, and the sender's parity: a middle stage's send is then never of the kind of its receive.
+    """Return the direction and the sender's parity. A middle stage's send is then never of the kind of its receive.
 
     Stages talk to their neighbours, and the two ends to each other. So an end can have two peers on one communicator,
     whose messages it takes in the schedule's order.
@@ -127,9 +141,9 @@ def _link_kind(sender: int, receiver: int) -> tuple[bool, int]:
 
 
 def _backend_options(device: torch.device) -> Any:
-    """A collective must get its SMs before the matmul that it overlaps takes them all.
+    """Give NCCL high-priority streams: a collective must get its SMs before the GEMM that it overlaps takes them all.
 
-    Megatron ensures that with CUDA_DEVICE_MAX_CONNECTIONS=1, which costs other overlaps. A stream's priority does not.
+    Megatron ensures that with CUDA_DEVICE_MAX_CONNECTIONS=1, which costs other overlaps.
     """
     if device.type != "cuda":
         return None
@@ -151,15 +165,16 @@ def connect(
 ) -> Iterator[MPU]:
     """Connect the ranks of `store`, over NCCL on GPUs and gloo on CPUs. A single rank needs no store."""
     backend = "nccl" if device.type == "cuda" else "gloo"
-    if layout.size() > 1 and backend == "gloo":
+    world_size = layout.size()
+    if world_size > 1 and backend == "gloo":
         # Where ranks share cores, gloo's waking threads preempt the ones whose locks they need, and then spin.
         with suppress(AttributeError, OSError):  # only Linux has this policy, which does not preempt on waking
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
-        if layout.size() > 1:
-            size, options = layout.size(), _backend_options(device)
+        if world_size > 1:
+            options = _backend_options(device)
             dist.init_process_group(
-                backend, timeout=timeout, world_size=size, rank=rank, store=store, pg_options=options
+                backend, timeout=timeout, world_size=world_size, rank=rank, store=store, pg_options=options
             )
         mpu = MPU(layout, rank, device, timeout, strict)
     except RuntimeError as error:
@@ -167,13 +182,15 @@ def connect(
             f"rank {rank} could not connect to the others: {error}\n"
             "If none has failed, name the network interface in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"
         ) from error
+
     yield mpu
+
     # Not reached after an error, when other ranks may be inside a collective and these calls could hang.
-    if mpu.monitor:
-        mpu.monitor.check_all_waited()
-        traces = mpu.world.gather_json(mpu.monitor.trace)
+    if mpu.sanitizer:
+        mpu.sanitizer.check_all_waited()
+        traces = mpu.world.gather_json(mpu.sanitizer.trace)
         if rank == 0:
-            replay([[Operation(*fields) for fields in trace] for trace in traces])
+            check_no_deadlock([[CommOp(*fields) for fields in trace] for trace in traces])
     mpu.world.barrier()
-    if layout.size() > 1:
+    if world_size > 1:
         dist.destroy_process_group()

@@ -61,7 +61,7 @@ class ParamSpec:
     @property
     def replica_axes(self) -> tuple[str, ...]:
         """The axes along which ranks hold the same elements, and over which gradients are summed."""
-        axes = ("instance", "edp", "etp") if "ep" in self.splits else ("dp", "cp", "row", "tp")
+        axes = ("dp_replicate", "edp", "etp") if "ep" in self.splits else ("dp", "cp", "row", "tp")
         return tuple(axis for axis in axes if axis not in self.splits)
 
     def local_box(self, mpu: MPU) -> Box:

@@ -1,4 +1,4 @@
-"""Named ranges of a rank's time, for timers and for profiler traces."""
+"""Named ranges of a rank's time, for --timing-log-level and for profiler traces."""
 
 import itertools
 import time
@@ -9,23 +9,24 @@ from typing import Any
 
 import torch
 
-_NOTHING = nullcontext()
+_NO_RANGE = nullcontext()
 
 
-class Clock:
-    """A moment counts for the innermost range only. On a GPU, moments are those of the compute stream."""
+class RangeTimer:
+    """Time counts for the innermost open range only. On a GPU it is measured by events on the compute stream."""
 
     def __init__(self, device: torch.device) -> None:
-        self.timing = self.tracing = False
+        self.timing = False
+        self.tracing = False
         self._on_gpu = device.type == "cuda"
-        self._open: list[str] = []  # shared by threads, since CUDA's backward thread runs while its caller waits
-        self._marks: list[tuple[Any, str | None]] = []  # a moment, and the range that follows it
+        self._open_ranges: list[str] = []  # shared by threads, since CUDA's backward thread runs while its caller waits
+        self._marks: list[tuple[Any, str | None]] = []  # a time or an event, and the range that follows it
 
     def range(self, name: str, detail: object = "") -> AbstractContextManager[None]:
-        return self._range(name, detail) if self.timing or self.tracing else _NOTHING
+        return self._range(name, detail) if self.timing or self.tracing else _NO_RANGE
 
     def read(self) -> dict[str, float]:
-        """Each name's seconds since the last call. It waits for the device."""
+        """Return the seconds spent under each name since the last call. This synchronizes the device."""
         if self._on_gpu:
             torch.cuda.synchronize()
         seconds: dict[str, float] = defaultdict(float)
@@ -37,20 +38,21 @@ class Clock:
 
     @contextmanager
     def _range(self, name: str, detail: object) -> Iterator[None]:
-        self._open.append(name)
+        self._open_ranges.append(name)
         self._mark()
         try:
-            with torch.profiler.record_function(f"{name} {detail}".strip()) if self.tracing else _NOTHING:
+            with torch.profiler.record_function(f"{name} {detail}".strip()) if self.tracing else _NO_RANGE:
                 yield
         finally:
-            self._open.pop()
+            self._open_ranges.pop()
             self._mark()
 
     def _mark(self) -> None:
-        if self.timing:
-            now = (
-                torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
-                if self._on_gpu
-                else time.perf_counter()
-            )
-            self._marks.append((now, self._open[-1] if self._open else None))
+        if not self.timing:
+            return
+        innermost = self._open_ranges[-1] if self._open_ranges else None
+        if self._on_gpu:
+            event = torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+            self._marks.append((event, innermost))
+        else:
+            self._marks.append((time.perf_counter(), innermost))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megalite.config.optimizer import OptimizerConfig
+from megalite.config.training import OptimizerConfig
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,11 @@ from megalite.data.index_cache import ArraySlice, BuildProgress, CacheEntry, Ind
 from megalite.data.plan import BlendPhase, DataPlan, Epochs, SampleStream, unblended_plan
 from megalite.data.resume import DataResume
 from megalite.data.splits import TRAIN, VALID, Corpora, Split, data_folder
-from megalite.data.tokenizer import Tokenizer
+from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import Report, UserError
 
 if TYPE_CHECKING:
-    from megalite.checkpoint.manifest import RunMetadata
+    from megalite.checkpoint.format import RunMetadata
 
 
 PhaseDataset = GPTDataset | ChainedDataset | BlendedDataset

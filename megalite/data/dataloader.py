@@ -21,7 +21,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megalite.cluster.device import local_rank
 from megalite.config.batch_sizes import BatchSizes
 from megalite.config.flags import refuse
 from megalite.config.job import Config
@@ -35,11 +34,12 @@ from megalite.data.open_files import DataFile
 from megalite.data.plan import BlendPhase, CyclicLayout, DataPlan
 from megalite.data.resume import DataResume
 from megalite.data.splits import TEST, TRAIN, VALID, Corpora, Split
-from megalite.data.tokenizer import Tokenizer
+from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import Report, UserError, some_of
+from megalite.launcher_env import local_rank
 
 if TYPE_CHECKING:
-    from megalite.checkpoint.manifest import RunMetadata
+    from megalite.checkpoint.format import RunMetadata
 
 PREFETCH_STEPS = 2
 

@@ -27,9 +27,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tqdm import tqdm
 
-from megalite.config.preprocess import MergeConfig
+from megalite.config.data import MergeConfig
 from megalite.data.open_files import CHUNK, DataFile, FileArray, OpenFiles, in_chunks
-from megalite.data.tokenizer import Tokenizer
+from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import Report, UserError
 from megalite.fs import Staging
 

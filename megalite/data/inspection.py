@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build
-from megalite.config.tokenizer import TokenizerConfig
 from megalite.data.indexed_dataset import IndexedDataset, read_provenance
-from megalite.data.tokenizer import NULL_NAME, Tokenizer, build_tokenizer
+from megalite.data.tokenizer import build_tokenizer
+from megalite.data.tokenizer.base import Tokenizer
+from megalite.data.tokenizer.megatron import NULL_NAME
 from megalite.errors import UserError
 
 END_MARK = "<end of document>"

@@ -54,7 +54,7 @@ from megalite.data.splits import (
 from megalite.errors import PeerError, Report, UserError, some_of
 
 if TYPE_CHECKING:
-    from megalite.checkpoint.manifest import RunMetadata
+    from megalite.checkpoint.format import RunMetadata
 
 _REPEAT_WARNING = "text that was read before may come again"
 _BATCH_FIELDS = ("micro_batch_size", "global_batch_size", "rampup_batch_size", "step_batch_size_schedule")

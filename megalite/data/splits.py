@@ -16,7 +16,8 @@ from megalite.data.gpt_dataset import Corpus, MockCorpus, count_samples, first_i
 from megalite.data.index_cache import Arrays, BuildProgress, CacheEntry, IndexCache, entry_name
 from megalite.data.indexed_dataset import IndexedDataset, Provenance, read_provenance
 from megalite.data.open_files import DataFile, OpenFiles, evenly_spread, in_chunks
-from megalite.data.tokenizer import NULL_NAME, Tokenizer
+from megalite.data.tokenizer.base import Tokenizer
+from megalite.data.tokenizer.megatron import NULL_NAME
 from megalite.errors import PeerError, Report, UserError
 
 TRAIN, VALID, TEST = range(3)

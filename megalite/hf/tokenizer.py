@@ -14,9 +14,10 @@ from typing import Any
 
 import tokenizers
 
-from megalite.checkpoint.tokenizer import TOKENIZER_FOLDER
+from megalite.checkpoint.format import TOKENIZER_FOLDER
 from megalite.config.data import SENTENCEPIECE_TYPES, TokenizerConfig
-from megalite.data.tokenizer import Tokenizer, build_tokenizer, huggingface, megatron
+from megalite.data.tokenizer import build_tokenizer, huggingface, megatron
+from megalite.data.tokenizer.base import Tokenizer
 from megalite.data.tokenizer.huggingface import GPT2_END, eos_token_ids, read_json_object, token_content
 from megalite.errors import Report, UserError
 from megalite.hf import tokenizer_formats

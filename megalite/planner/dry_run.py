@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from megalite.checkpoint.modifications import modifications, union
-from megalite.checkpoint.origin import ResolvedJob
-from megalite.checkpoint.search import find_resume_source
+from megalite.checkpoint.resume import ResolvedJob, find_resume_source
 from megalite.config.job import Config
 from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
 from megalite.core.pipeline.partition import describe_stages, make_stages
 from megalite.core.sharding import declarations
 from megalite.core.units import Model, Objective, Unit, unit_names
-from megalite.data.job_data import describe_data
+from megalite.data.builder import describe_data
 from megalite.streams import print_line
 from megalite.training.recipe import Recipe, Setup
 from megalite.training.restore import check_model, check_optimizer, check_remaining_schedule, check_save_folder

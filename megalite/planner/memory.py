@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from megalite.config.job import Config
-from megalite.config.pipeline import Pipeline
-from megalite.core.pipeline.schedules import B, F, Pass, W, rank_schedule
+from megalite.config.parallel import Pipeline
+from megalite.core.pipeline.schedules import ActionType, B, F, W, rank_schedule
 from megalite.core.units import Objective
 from megalite.planner.probe import Cost, Profile
 from megalite.planner.ranks import Placed, Rank
@@ -67,7 +67,7 @@ def peak_memory(config: Config, profile: Profile, rank: Rank, index: int) -> Mem
     }
     rises = [alike[chunk] for chunk in chunks]
 
-    def moment(way: Pass, chunk: int, open_counts: tuple[int, ...], owed_counts: tuple[int, ...]) -> _Moment:
+    def moment(way: ActionType, chunk: int, open_counts: tuple[int, ...], owed_counts: tuple[int, ...]) -> _Moment:
         rise = rises[chunk][way]
         held, deferred = sum(map(int.__mul__, open_counts, saved)), sum(map(int.__mul__, owed_counts, owed))
         return _Moment(held + rise.activations, deferred + rise.deferred, rise.gathered, rise.transient)
@@ -95,7 +95,7 @@ def _kept(stage: Sequence[Placed], profile: Profile) -> list[int]:
 
 
 def _moments(
-    stage: Sequence[Placed], way: Pass, entry: int, profile: Profile, config: Config, carried: _Carried
+    stage: Sequence[Placed], way: ActionType, entry: int, profile: Profile, config: Config, carried: _Carried
 ) -> Iterator[_Moment]:
     """Each unit's fullest moment in a pass, counted from the pass's start."""
     kept, order = _kept(stage, profile), range(len(stage)) if way is F else range(len(stage) - 1, -1, -1)
@@ -126,20 +126,20 @@ def _moments(
 
 
 @functools.lru_cache(maxsize=4096)
-def _states(pipeline: Pipeline, rank: int, count: int) -> set[tuple[Pass, int, tuple[int, ...], tuple[int, ...]]]:
+def _states(pipeline: Pipeline, rank: int, count: int) -> set[tuple[ActionType, int, tuple[int, ...], tuple[int, ...]]]:
     """Each pass with its chunk, and the microbatches of each chunk that wait for B and for W when it starts."""
     group = pipeline.group or pipeline.ranks
     if (groups := count // group) > 3:  # later groups repeat the first ones, which take the spare microbatches
         count = 3 * group + -(-3 * (count % group) // groups)
     actions = rank_schedule(pipeline, rank, count)
-    chunks, defers = sorted({action.stage for action in actions}), actions[-1].direction is W
+    chunks, defers = sorted({action.stage for action in actions}), actions[-1].type is W
     waiting, owed, states = [0] * len(chunks), [0] * len(chunks), set()
     for way, stage, _ in actions:
         chunk = chunks.index(stage)
         states.add((way, chunk, tuple(waiting), tuple(owed)))
         waiting[chunk] += (way is F) - (way is B)
         owed[chunk] += (way is B and defers) - (way is W)
-    fullest: dict[tuple[Pass, int], int] = {}
+    fullest: dict[tuple[ActionType, int], int] = {}
     for way, chunk, counts, _ in states:
         fullest[way, chunk] = max(fullest.get((way, chunk), 0), sum(counts))
     # With two microbatches fewer in hand, an interleaved rank is filling or draining.

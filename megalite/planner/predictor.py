@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from megalite.config.job import Config
 from megalite.core.layout import layout_of
 from megalite.core.pipeline.partition import make_stages
-from megalite.core.pipeline.schedules import Pass
+from megalite.core.pipeline.schedules import ActionType
 from megalite.core.pipeline.stage import segments_of
 from megalite.core.units import Unit
 from megalite.planner.cluster import Cluster
@@ -132,7 +132,7 @@ class Predictor:
         """The rough time if nothing were sharded, recomputed or sent between stages, which is quick to find."""
         profile, shape = self._profile(config), config.pipeline_shape
         times = self._once(
-            ("times", profile), lambda: [[unit.passes[way].seconds for unit in profile.units] for way in Pass]
+            ("times", profile), lambda: [[unit.passes[way].seconds for unit in profile.units] for way in ActionType]
         )
         work = [0.0] * shape.ranks
         for part, owner in zip(self._stages(config, profile), shape.stage_ranks, strict=True):
@@ -151,7 +151,7 @@ class Predictor:
         return self._once(("stages", config.pipeline, config.parallel.pipeline_model_parallel_size), split)
 
     def _profile(self, config: Config) -> Profile:
-        layout = replace(layout_of(config), pp=1, instance=1)
+        layout = replace(layout_of(config), pp=1, dp_replicate=1)
         layout = replace(layout, dp=layout.ep * layout.etp)  # a unit's own collectives need no more data ranks
         modules = tuple(name for name in config.compute.recomputed_modules if name != "core_attn")
         defer = config.pipeline_shape.schedule.startswith("zb")

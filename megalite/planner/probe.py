@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from megalite.config.execution import ComputeConfig, ParallelConfig
 from megalite.config.job import Config
-from megalite.core.pipeline.schedules import B, F, Pass, W
+from megalite.config.parallel import ComputeConfig, ParallelConfig
+from megalite.core.pipeline.schedules import ActionType, B, F, W
 from megalite.core.pipeline.stage import Stage
 from megalite.core.sharding import ParamSpec, declarations
 from megalite.core.units import Context, Microbatch, Unit, unit_names
@@ -26,7 +26,7 @@ class Cost:
 
     unit: Unit
     specs: tuple[ParamSpec, ...]
-    passes: Mapping[Pass, Reading] = field(default_factory=lambda: dict.fromkeys(Pass, Reading()))
+    passes: Mapping[ActionType, Reading] = field(default_factory=lambda: dict.fromkeys(ActionType, Reading()))
     saved: int = 0  # from forward to backward, with its output and without its input
     deferred: int = 0  # from backward to the weights' pass
 
@@ -81,7 +81,7 @@ def probe_gpt(config: Config, mpu: MeteredMPU, kernels: MeteredKernels, vocab_si
 
 def _run(
     unit: Unit, store: ParameterStore, context: Context, meter: Meter, like: torch.Tensor | None, defer: bool
-) -> tuple[dict[Pass, Reading], torch.Tensor | None, int]:
+) -> tuple[dict[ActionType, Reading], torch.Tensor | None, int]:
     """The three passes, a tensor like the output, and the bytes that are alive between the last two."""
     stage, passes = Stage([unit], store, ComputeConfig()), {}
     stage.begin(training=True)

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from megalite.config.job import Config
-from megalite.core.comm import Group, Pending
+from megalite.core.comm import AsyncHandle, Group
 from megalite.core.kernels.backends import Function, Kernels
 from megalite.core.kernels.gemm import Matmuls
 from megalite.core.layout import Layout
@@ -24,12 +24,12 @@ META = torch.device("meta")
 
 @dataclass(frozen=True, eq=False)
 class _MeteredGroup(Group):
-    def _start(self, kind: str, launch: Any, source: Tensor, out: Tensor, peer: int | None = None) -> Pending:
-        mpu: MeteredMPU = self.handle
+    def _start(self, kind: str, launch: Any, source: Tensor, out: Tensor, peer: int | None = None) -> AsyncHandle:
+        mpu: MeteredMPU = self.process_group
         seconds, sent = mpu.meter.cluster.collective(kind, self.ranks, max(bytes_of(source), bytes_of(out)))
         tensor = self in (mpu.tp, mpu.row, mpu.group("row", "tp"))
         end = mpu.meter.start(self, "EP" if kind == "all-to-all" else "TP" if tensor else "CP", seconds, sent)
-        return Pending(out, SimpleNamespace(wait=lambda: mpu.meter.wait_until(end)), source)
+        return AsyncHandle(out, SimpleNamespace(wait=lambda: mpu.meter.wait_until(end)), source)
 
 
 class MeteredMPU(MPU):

@@ -24,7 +24,7 @@ def draw_timeline(prediction: Prediction) -> str:
     count = min(config.microbatches, shape.ranks * groups)
     schedule, spans = simulate_passes(config, prediction.rank_times, prediction.latency, count)
     end, bottom = max(span.end for span in spans.values()), _TOP + _ROW * shape.ranks
-    forward = max(spans[action].end - spans[action].start for action in spans if action.direction is F)
+    forward = max(spans[action].end - spans[action].start for action in spans if action.type is F)
     width = round(min(max(16 * end / forward, _WIDTHS[0]), _WIDTHS[1]))
     scale = width / end
 
@@ -36,14 +36,14 @@ def draw_timeline(prediction: Prediction) -> str:
         _text(_LEFT, 22, describe_layout(config), 'font-size="14" font-weight="bold"'),
         _text(_LEFT, 42, note + " Dark and light are a rank's stages in turn." * (shape.chunks > 1)),
         f'<rect x="{_LEFT}" y="{_TOP}" width="{width}" height="{bottom - _TOP}" fill="#e8e8e8"/>',
-        *_legend([_KINDS[way][:2] for way in _KINDS if any(x.direction is way for x in schedule[0])]),
+        *_legend([_KINDS[way][:2] for way in _KINDS if any(x.type is way for x in schedule[0])]),
         *_axis(end, scale, bottom),
     ]
     for rank, actions in enumerate(schedule):
         y, stages = _TOP + _ROW * rank, sorted({action.stage for action in actions})
         parts.append(_text(_LEFT - 6, y + 16, f"rank {rank}", 'text-anchor="end"'))
         for action in actions:
-            (name, *fills), light = _KINDS[action.direction], stages.index(action.stage) % 2
+            (name, *fills), light = _KINDS[action.type], stages.index(action.stage) % 2
             x, length = _LEFT + spans[action].start * scale, (spans[action].end - spans[action].start) * scale
             parts.append(
                 f'<rect x="{x:.1f}" y="{y + 1}" width="{length:.1f}" height="{_ROW - 2}" fill="{fills[light]}" '

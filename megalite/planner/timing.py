@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from megalite.config.job import Config
 from megalite.core.pipeline.program import Span, simulate
-from megalite.core.pipeline.schedules import B, Compute, F, Pass, Schedule, W, training_schedule
+from megalite.core.pipeline.schedules import Action, ActionType, B, F, Schedule, W, training_schedule
 from megalite.planner.cluster import Cluster
 from megalite.planner.ranks import Placed, Rank
 
@@ -14,7 +14,7 @@ _MOST_PASSES = 16_000  # that are simulated; each further microbatch adds the bu
 
 
 class RankTime(NamedTuple):
-    passes: list[dict[Pass, float]]  # of each of its stages
+    passes: list[dict[ActionType, float]]  # of each of its stages
     closing: float  # the reductions, update and gathers that no pass hides
     traffic: Counter[str]  # bytes sent in a step, by axis
 
@@ -57,9 +57,9 @@ def time_rank(config: Config, cluster: Cluster, rank: Rank, message: int) -> Ran
     return RankTime(passes, closing, traffic)
 
 
-def _time_stage(stage: Sequence[Placed], config: Config, traffic: Counter[str]) -> dict[Pass, float]:
+def _time_stage(stage: Sequence[Placed], config: Config, traffic: Counter[str]) -> dict[ActionType, float]:
     """Under ZeRO 2 and 3, a pass lasts as long as its kernels or as its buckets' transfers."""
-    parallel, kernels, transfers = config.parallel, dict.fromkeys(Pass, 0.0), dict.fromkeys(Pass, 0.0)
+    parallel, kernels, transfers = config.parallel, dict.fromkeys(ActionType, 0.0), dict.fromkeys(ActionType, 0.0)
     writing = W if config.pipeline_shape.schedule.startswith("zb") else B
     for (cost, rerun), count in Counter((unit.cost, bool(unit.rerun)) for unit in stage).items():
         for way, reading in (*cost.passes.items(), *[(B, cost.passes[F])] * rerun):
@@ -74,12 +74,12 @@ def _time_stage(stage: Sequence[Placed], config: Config, traffic: Counter[str]) 
             transfers[writing] += bucket.reduction.seconds
             kernels[writing] += bucket.unreduced_seconds
             traffic["DP"] += int(bucket.reduction.sent)
-    return {way: max(kernels[way], transfers[way]) for way in Pass}
+    return {way: max(kernels[way], transfers[way]) for way in ActionType}
 
 
 def rough_seconds(config: Config, ranks: Sequence[RankTime], latency: float) -> float:
     """It picks the layouts that are worth simulating."""
-    means = [sum(stage[way] for rank in ranks for stage in rank.passes) / len(ranks) for way in Pass]
+    means = [sum(stage[way] for rank in ranks for stage in rank.passes) / len(ranks) for way in ActionType]
     busiest, closing = max(rank.microbatch for rank in ranks), max(rank.closing for rank in ranks)
     return by_formula(config, means, busiest, latency) + closing
 
@@ -94,10 +94,10 @@ def by_formula(config: Config, means: Sequence[float], busiest: float, latency: 
 
 def simulate_passes(
     config: Config, ranks: Sequence[RankTime], latency: float, count: int
-) -> tuple[Schedule, Mapping[Compute, Span]]:
+) -> tuple[Schedule, Mapping[Action, Span]]:
     owners, remaining = config.pipeline_shape.stage_ranks, [iter(rank.passes) for rank in ranks]
     stages, schedule = [next(remaining[owner]) for owner in owners], training_schedule(config.pipeline_shape, count)
-    return schedule, simulate(schedule, lambda action: stages[action.stage][action.direction], latency)
+    return schedule, simulate(schedule, lambda action: stages[action.stage][action.type], latency)
 
 
 def time_step(config: Config, ranks: Sequence[RankTime], latency: float) -> StepTime:

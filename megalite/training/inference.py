@@ -9,17 +9,18 @@ from typing import Any
 from megalite.checkpoint.compatibility import check_stock_gpt
 from megalite.checkpoint.folder import find_checkpoint
 from megalite.checkpoint.load import load_checkpoint, open_checkpoint
-from megalite.checkpoint.tokenizer_flags import stored_tokenizer_flags
+from megalite.checkpoint.tokenizer import stored_tokenizer_flags
 from megalite.cluster.device import choose_device, warn_of_unused_gpus
-from megalite.config.execution import ComputeConfig, ParallelConfig
+from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build
 from megalite.config.model import ModelConfig
-from megalite.config.tokenizer import TokenizerConfig
+from megalite.config.parallel import ComputeConfig, ParallelConfig
 from megalite.core.kernels.backends import Kernels
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
 from megalite.core.zero.store import ParameterStore
-from megalite.data.tokenizer import Tokenizer, build_tokenizer
+from megalite.data.tokenizer import build_tokenizer
+from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import UserError
 from megalite.model.builder import Parts
 from megalite.model.gpt import GPT, NextTokenLoss

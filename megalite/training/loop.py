@@ -6,15 +6,14 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
-from megalite.cluster.compiler_signals import compilers_shielded_from
 from megalite.cluster.device import peak_flops
-from megalite.cluster.signals import ControlRequest, RequestMonitor
+from megalite.cluster.signals import ControlRequest, RequestMonitor, compilers_shielded_from
 from megalite.config.job import Config
 from megalite.config.model import flops_per_token
 from megalite.core.mpu import MPU
-from megalite.data.batches import BatchLoader
-from megalite.errors import under_launcher
+from megalite.data.dataloader import BatchLoader
 from megalite.fs import retrying
+from megalite.launcher_env import under_launcher
 from megalite.training.metrics import Metrics
 from megalite.training.profiling import Collector, Profiler, Timers
 from megalite.training.recipe import Recipe
@@ -119,7 +118,7 @@ def _step(session: Session, metrics: Metrics, requests: RequestMonitor, timers: 
         return frozenset()
     started = time.perf_counter()
     with timers.step(progress.iteration + 1):
-        with trainer.mpu.clock.range("data"):
+        with trainer.mpu.timer.range("data"):
             microbatches = session.data.train.load(progress.consumed_train_samples)
         result = trainer.step(microbatches, requests.pending)
     metrics.step_done(result, time.perf_counter() - started)

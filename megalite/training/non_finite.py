@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from megalite.core.comm import Group
-from megalite.core.pipeline.schedules import Pass
+from megalite.core.pipeline.schedules import ActionType
 from megalite.core.pipeline.stage import Probe
 from megalite.core.units import Unit, unit_names
 from megalite.core.zero.store import ParameterStore
@@ -32,7 +32,7 @@ def _findings(probes: Sequence[Probe], units: Sequence[Unit], store: ParameterSt
     names = unit_names(units)
     for probe in probes:
         if not probe.total.isfinite():
-            index, forward = units.index(probe.unit), probe.direction is Pass.FORWARD
+            index, forward = units.index(probe.unit), probe.direction is ActionType.FORWARD
             unit = f"{type(probe.unit).__name__} {names[index]}".strip()
             what = f"the {'forward' if forward else 'backward'} pass of {unit}, microbatch {probe.microbatch}"
             yield [1, probe.microbatch, int(not forward), index if forward else -index], what

@@ -25,7 +25,7 @@ class Timers:
 
     @contextmanager
     def step(self, number: int) -> Iterator[None]:
-        clock = self._mpu.clock
+        clock = self._mpu.timer
         clock.timing = self._level > 0
         with clock.range("other", f"of step {number}"):
             yield
@@ -60,7 +60,7 @@ class Profiler:
         traces = flags.profile and mpu.rank in (flags.profile_ranks or mpu.world.ranks)
         self._steps = range(flags.profile_step_start + 1, flags.profile_step_end + 1) if traces else range(0)
         folder = Path(config.logging.tensorboard_dir or config.checkpoint.save or ".") / "torch_profile"
-        self._path, self._clock = folder / f"rank-{mpu.rank}.json", mpu.clock
+        self._path, self._clock = folder / f"rank-{mpu.rank}.json", mpu.timer
         self._running: torch.profiler.profile | None = None
         if traces:
             try:

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from megalite.core.kernels.backends import Kernels
     from megalite.core.mpu import MPU
     from megalite.core.units import Model, Objective
-    from megalite.data.batches import Dataset
-    from megalite.data.tokenizer import Tokenizer
+    from megalite.data.dataloader import Dataset
+    from megalite.data.tokenizer.base import Tokenizer
     from megalite.model.builder import Parts
 
 

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megalite.checkpoint import folder
-from megalite.checkpoint.changed_flags import changed_joined_samples
-from megalite.checkpoint.compatibility import check_modifications
+from megalite.checkpoint.compatibility import changed_joined_samples, check_modifications
 from megalite.checkpoint.load import load_checkpoint
-from megalite.checkpoint.origin import ResolvedJob
+from megalite.checkpoint.resume import ResolvedJob
 from megalite.config.flags import flag_name
 from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.core.optimizer.optimizer import MOMENTS

@@ -9,9 +9,8 @@ from functools import partial
 import torch
 
 from megalite.checkpoint.modifications import union
-from megalite.checkpoint.origin import ResolvedJob, resolve_job
-from megalite.checkpoint.saver import CheckpointSaver
-from megalite.checkpoint.search import ResumeSource, agree_on_resume_source
+from megalite.checkpoint.resume import ResolvedJob, ResumeSource, agree_on_resume_source, resolve_job
+from megalite.checkpoint.save import CheckpointSaver
 from megalite.cluster.device import device_name, device_notices
 from megalite.config.job import Config
 from megalite.core.comm import Group, all_ranks_or_raise
@@ -19,7 +18,7 @@ from megalite.core.kernels.backends import Kernels, keep_freed_memory
 from megalite.core.mpu import MPU
 from megalite.core.pipeline.partition import describe_stages
 from megalite.core.units import Model, Objective, Unit
-from megalite.data.job_data import JobData, open_data
+from megalite.data.dataloader import JobData, open_data
 from megalite.errors import CorruptCheckpointError, Report, UserError
 from megalite.model.block import Block
 from megalite.model.gpt import Embedding

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from megalite.checkpoint.modifications import modifications
-from megalite.checkpoint.saver import CheckpointSaver
+from megalite.checkpoint.save import CheckpointSaver
 from megalite.cluster.signals import ControlRequest
 from megalite.config.job import Config
-from megalite.config.optimizer import OptimizerConfig
+from megalite.config.training import OptimizerConfig
 from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
 from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.core.optimizer.optimizer import Optimizer
 from megalite.core.pipeline.executor import Executor
 from megalite.core.pipeline.partition import make_stages
-from megalite.core.pipeline.program import Program, lower
+from megalite.core.pipeline.program import Program, add_communication
 from megalite.core.pipeline.schedules import forward_schedule, training_schedule
 from megalite.core.pipeline.stage import Outcome, Stage
 from megalite.core.rng import initialize
@@ -168,7 +168,7 @@ class Trainer:
         self._tallies = dict(zip(tallies, totals.split(sizes)[2:], strict=True))
         values = iter(totals.tolist())  # the step's one read
         (squares, zeros, *losses), voted, *tallied = (list(itertools.islice(values, size)) for size in sizes)
-        terms = len(microbatches) * self.mpu.stage.size
+        terms = len(microbatches) * self.mpu.intra_stage.size
         figures = [unit.figures(tally, terms) for unit, tally in zip(tallies, tallied, strict=True)]
         finite, norm = all(map(math.isfinite, [squares, *losses])), math.sqrt(squares) / self.loss_scale
         probes = [probe for stage in self._executor.stages.values() for probe in stage.probes]
@@ -190,7 +190,7 @@ class Trainer:
             progress.updates += 1
             progress.skipped_in_a_row = 0
             rates = self.scheduler.at(progress.scheduled_samples)
-            with self.mpu.clock.range("optimizer"):
+            with self.mpu.timer.range("optimizer"):
                 self.optimizer.step(progress.updates, rates, result.grad_norm, self.loss_scale)
             for unit in filter(self._tallies.__contains__, self.store.units):
                 unit.adjust(self._tallies[unit])
@@ -231,7 +231,7 @@ class Trainer:
         """Return the global batch's counted tokens, this rank's share of each named loss, and what its units gave."""
         count = self.mpu.dp.all_reduce(torch.stack([_count(batch.tensors) for batch in microbatches]).sum()).wait()
         mean_count = torch.where(count > 0, count, 1) / (len(microbatches) * self.mpu.data.size * self.mpu.cp.size)
-        loss_count = len(microbatches) * self.mpu.stage.size  # the objective is the mean of this many losses
+        loss_count = len(microbatches) * self.mpu.intra_stage.size  # the objective is the mean of this many losses
 
         def context(number: int) -> Context:
             return Context(
@@ -264,7 +264,7 @@ class Trainer:
 
     def _lower(self, microbatches: int, training: bool) -> Program:
         schedule = training_schedule if training else forward_schedule
-        return lower(schedule(self.config.pipeline_shape, microbatches))[self.mpu.pp.index]
+        return add_communication(schedule(self.config.pipeline_shape, microbatches))[self.mpu.pp.index]
 
 
 def _means(figures: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -5,8 +5,7 @@ import os
 from datetime import timedelta
 
 from megalite.cluster.device import device_name
-from megalite.cluster.launch import launch
-from megalite.cluster.local_ranks import LocalRanks
+from megalite.cluster.launch import LocalRanks, launch
 from megalite.config.job import Config
 from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
@@ -36,7 +35,7 @@ def verify(config: Config, recipe: Recipe) -> None:
         timeout = timedelta(minutes=config.parallel.distributed_timeout_minutes)
         LocalRanks(strict=True, timeout=timeout).run(layout_of(config), functools.partial(compare, config, recipe))
     if int(os.environ.get("RANK", 0)) == 0:
-        on_cpu = not launched or mpu.monitor is not None
+        on_cpu = not launched or mpu.sanitizer is not None
         print_line(
             "The layout is the same run"
             + (", and its messages cannot hang under NCCL's ordering rules." if on_cpu else ".")

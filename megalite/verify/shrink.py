@@ -153,7 +153,7 @@ def _smaller_model(config: Config, *, keep_samples: bool) -> Config:
     if not keep_samples:
         length = min(config.data.seq_length, math.lcm(2 * cp * columns, 32))
         values |= {"seq_length": length, "max_position_embeddings": length, "padded_vocab_size": None}
-    cuts_tokens = config.parallel.stream_cut == "tokens" or model.num_experts
+    cuts_tokens = config.parallel.activation_sharding == "sequence" or model.num_experts
     if cuts_tokens and micro_batch * values.get("seq_length", config.data.seq_length) % (cp * rows * columns):
         del values["micro_batch_size"], values["global_batch_size"]
     return config.with_flags(**values)

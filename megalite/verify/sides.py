@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from megalite.config.execution import PLAIN_KERNELS
 from megalite.config.job import Config
+from megalite.config.parallel import PLAIN_KERNELS
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
 from megalite.core.sharding import LocalShard

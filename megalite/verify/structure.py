@@ -10,9 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megalite.checkpoint.origin import ResolvedJob
-from megalite.checkpoint.saver import CheckpointSaver
-from megalite.checkpoint.search import find_resume_source
+from megalite.checkpoint.resume import ResolvedJob, find_resume_source
+from megalite.checkpoint.save import CheckpointSaver
 from megalite.config.job import Config
 from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU

@@ -8,10 +8,9 @@ import pytest
 import torch
 
 import megalite
-from megalite.checkpoint.manifest import read_manifest
+from megalite.checkpoint.format import read_manifest
 from megalite.checkpoint.modifications import modifications
-from megalite.checkpoint.origin import resolve_job
-from megalite.checkpoint.search import find_resume_source
+from megalite.checkpoint.resume import find_resume_source, resolve_job
 from megalite.commands import main
 from megalite.config.flags import flag_name, on_resume, syntax_of
 from megalite.config.job import TOPICS, as_json

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from megalite.checkpoint.saver import CheckpointSaver
+from megalite.checkpoint.save import CheckpointSaver
 from megalite.cluster.signals import RequestMonitor, compilers_shielded_from
 from megalite.errors import UserError
 from tests.support.cluster import (

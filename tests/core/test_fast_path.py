@@ -129,13 +129,13 @@ def units_run_beside_collectives(mpu, job):
 
         return begin
 
-    def wait(pending, original=comm.Pending.wait):
+    def wait(pending, original=comm.AsyncHandle.wait):
         if pending in started:
             name, then = started.pop(pending)
             spans[name].append(clock[0] - then)
         return original(pending)
 
-    Stage._run, Stage._differentiate, comm.Pending.wait = ticking(Stage._run), ticking(Stage._differentiate), wait
+    Stage._run, Stage._differentiate, comm.AsyncHandle.wait = ticking(Stage._run), ticking(Stage._differentiate), wait
     for name in spans:
         setattr(comm.Group, name, starting(name, getattr(comm.Group, name)))
     step()

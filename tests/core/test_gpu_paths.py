@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from megalite.cluster import launch
-from megalite.config.execution import ComputeConfig
+from megalite.config.parallel import ComputeConfig
 from megalite.core.kernels.attention import CausalAttention
 from megalite.core.kernels.attention_mask import Visibility
 from megalite.core.kernels.backends import Kernels, Packages

@@ -5,19 +5,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megalite.config.pipeline import Pipeline, PipelineConfig
+from megalite.config.parallel import Pipeline, PipelineConfig
+from megalite.core.pipeline.partition import split_units
 from megalite.core.pipeline.program import (
     Receive,
     Send,
-    bubble,
+    add_communication,
     equal_durations,
-    lower,
-    peak_held,
-    predecessor,
+    producer_of,
     simulate,
-    stage_ranks,
 )
-from megalite.core.pipeline.schedules import Compute, Pass, forward_schedule, split_units, training_schedule
+from megalite.core.pipeline.schedules import Action, ActionType, forward_schedule, training_schedule
 
 
 def completes(programs, stages):
@@ -30,12 +28,12 @@ def completes(programs, stages):
     while movable:
         queue = queues[rank := movable.pop()]
         while queue:
-            if isinstance(action := queue[0], Compute):
-                assert (source := predecessor(action, stages)) is None or source in known[rank]
+            if isinstance(action := queue[0], Action):
+                assert (source := producer_of(action, stages)) is None or source in known[rank]
                 known[rank].add(queue.popleft())
                 continue
             other = queues[action.peer]
-            if not other or isinstance(other[0], Compute | type(action)) or other[0].peer != rank:
+            if not other or isinstance(other[0], Action | type(action)) or other[0].peer != rank:
                 break
             assert other.popleft().source == queue.popleft().source, "two messages were swapped"
             sender, receiver = (rank, action.peer) if isinstance(action, Send) else (action.peer, rank)
@@ -47,14 +45,16 @@ def completes(programs, stages):
 
 def check(pipeline, microbatches):
     stages = len(pipeline.stage_ranks)
-    passes = list(Pass) if pipeline.schedule.startswith("zb") else [Pass.FORWARD, Pass.BACKWARD]
-    for make, wanted in ((training_schedule, passes), (forward_schedule, [Pass.FORWARD])):
+    passes = list(ActionType) if pipeline.schedule.startswith("zb") else [ActionType.FORWARD, ActionType.BACKWARD]
+    for make, wanted in ((training_schedule, passes), (forward_schedule, [ActionType.FORWARD])):
         schedule = make(pipeline, microbatches)
         assert sorted(itertools.chain(*schedule)) == sorted(
             itertools.product(wanted, range(stages), range(microbatches))
         )
-        assert stage_ranks(schedule) == dict(enumerate(pipeline.stage_ranks))
-        assert completes(lower(schedule), stages)
+        assert {x.stage: rank for rank, actions in enumerate(schedule) for x in actions} == dict(
+            enumerate(pipeline.stage_ranks)
+        )
+        assert completes(add_communication(schedule), stages)
 
 
 def shapes(ranks):
@@ -87,7 +87,7 @@ def test_receiving_just_before_use_would_hang():
     for actions in training_schedule(Pipeline("1f1b", 2), 3):
         programs.append([])
         for action in actions:
-            peer, source = 1 - action.stage, predecessor(action, 2)
+            peer, source = 1 - action.stage, producer_of(action, 2)
             programs[-1] += [Receive(source, peer), action] if source else [action, Send(action, peer)]
     assert not completes(programs, 2)
 
@@ -97,11 +97,33 @@ def test_a_receive_is_posted_by_the_time_of_its_send():
     for pipeline in shapes(4):
         schedule = training_schedule(pipeline, 9)
         spans = simulate(schedule, equal_durations(schedule))
-        for program in lower(schedule):
+        for program in add_communication(schedule):
             clock = 0
             for action in program:
-                clock = spans[action].end if isinstance(action, Compute) else clock
+                clock = spans[action].end if isinstance(action, Action) else clock
                 assert not isinstance(action, Receive) or clock <= spans[action.source].end
+
+
+def bubble(schedule, spans):
+    """The time for which the busiest rank idles, over the time for which it works."""
+    work = max(sum(spans[action].end - spans[action].start for action in actions) for actions in schedule)
+    return max(span.end for span in spans.values()) / work - 1
+
+
+def peak_held(actions, saved, deferred):
+    """The most that a rank holds, if a microbatch leaves `saved(stage)` until B and `deferred(stage)` until W."""
+    splits = any(action.type is ActionType.WGRAD for action in actions)
+
+    def change(action):
+        owed = deferred(action.stage) if splits else 0
+        changes = {
+            ActionType.FORWARD: saved(action.stage),
+            ActionType.BACKWARD: owed - saved(action.stage),
+            ActionType.WGRAD: -owed,
+        }
+        return changes[action.type]
+
+    return max(itertools.accumulate(map(change, actions)))
 
 
 def measures(pipeline, microbatches):
@@ -129,7 +151,7 @@ def test_bubbles_and_memory_are_the_published_ones(ranks):
 
 def test_an_impossible_schedule_is_refused():
     with pytest.raises(ValueError, match="cannot go on"):
-        lower([list(reversed(actions)) for actions in training_schedule(Pipeline("1f1b", 2), 1)])
+        add_communication([list(reversed(actions)) for actions in training_schedule(Pipeline("1f1b", 2), 1)])
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from megalite.config.execution import ParallelConfig
+from megalite.config.parallel import ParallelConfig
 from megalite.core.zero.policy import Candidate, place
 
 BUCKETS = [Candidate(100, True, False)] * 10 + [Candidate(3, False, False)]
@@ -42,11 +42,11 @@ def watch_a_step(mpu, job):
     count()
     for block in blocks:
         block.register_forward_hook(count)
-    start = len(mpu.monitor.trace) if mpu.monitor else 0
+    start = len(mpu.sanitizer.trace) if mpu.sanitizer else 0
     session.trainer.step(session.data.train.load(0))
     count()
     session.close()
-    return present, mpu.monitor.trace[start:] if mpu.monitor else []
+    return present, mpu.sanitizer.trace[start:] if mpu.sanitizer else []
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ def test_ranks_are_in_megatrons_order():
 
 
 def test_an_optimizer_instance_is_a_run_of_neighbouring_ranks():
-    assert Layout(dp=4, tp=2, instance=2).peers(5, ["shard", "tp"]) == (4, 5, 6, 7)
+    assert Layout(dp=4, tp=2, dp_replicate=2).peers(5, ["shard", "tp"]) == (4, 5, 6, 7)
 
 
 def test_experts_divide_the_ranks_of_a_stage_in_megatrons_order():

@@ -54,7 +54,7 @@ def both_send_first(mpu):
 
 
 def use_two_groups_in_different_orders(mpu):
-    groups = [mpu.pipeline_link(0, 1), mpu.pipeline_link(1, 0)][:: 1 if mpu.rank else -1]
+    groups = [mpu.p2p_group(0, 1), mpu.p2p_group(1, 0)][:: 1 if mpu.rank else -1]
     for pending in [group.all_reduce(torch.ones(4)) for group in groups]:
         pending.wait()
 

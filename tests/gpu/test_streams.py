@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megalite.checkpoint.save import Snapshot, owned_parts
-from megalite.core.comm import Pending
+from megalite.core.comm import AsyncHandle
 from megalite.core.zero.offload import Transfer, pinned_zeros
 from megalite.errors import UserError
 from tests.null_gpu import Machine, sanitizing, tracing
@@ -115,14 +115,14 @@ def forget_to_wait_for_copies():
 
 
 def forget_to_wait_for_collectives():
-    wait = Pending.wait
+    wait = AsyncHandle.wait
 
     def without_the_work(pending):
         if pending._result.numel() > 64:  # not those that the host reads
             pending._work = None
         return wait(pending)
 
-    Pending.wait = without_the_work
+    AsyncHandle.wait = without_the_work
 
 
 def snapshot_on_another_stream():

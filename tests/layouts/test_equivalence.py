@@ -174,7 +174,7 @@ def identity_backward(mpu):
 
 
 def no_sum_over_the_tie(mpu):
-    mpu.pipeline_ends = mpu.group()
+    mpu.embedding_group = mpu.group()
 
 
 def no_gather(mpu):

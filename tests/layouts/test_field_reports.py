@@ -56,7 +56,9 @@ def classify_once(mpu, classes, reduction):
 
 @pytest.mark.parametrize(("classes", "reduction", "columns"), [(10, "mean", 5), (11, "sum", 6)])
 def test_a_classifier_on_a_2x2_grid_has_a_loss(classes, reduction, columns):
-    shape, weights, results = run_ranks(Layout(row=2, tp=2, stream="features"), classify_once, classes, reduction)[-1]
+    shape, weights, results = run_ranks(
+        Layout(row=2, tp=2, activation_sharding="hidden"), classify_once, classes, reduction
+    )[-1]
     weights = {name: weight.requires_grad_() for name, weight in weights.items()}
     inputs, labels = mlp_2d.batch(0, classes)
     logits = F.gelu(inputs.double() @ weights["hidden.weight"].T + weights["hidden.bias"]) @ weights["output.weight"].T

@@ -231,6 +231,6 @@ def _call_on(environment, paths, function, args):
 
 
 def _run_ranks(layout, function, args):
-    from megalite.cluster.local_ranks import LocalRanks
+    from megalite.cluster.launch import LocalRanks
 
     return LocalRanks(on_gpus=True).run(layout, lambda mpu: function(mpu, *args))

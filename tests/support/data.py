@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from megalite.commands import main
-from megalite.config.data import DataConfig
-from megalite.config.tokenizer import TokenizerConfig
+from megalite.config.data import DataConfig, TokenizerConfig
 from megalite.data import blending, builder
 from megalite.data.indexed_dataset import IndexedDataset, open_writers, token_type
 from megalite.data.plan import new_plan

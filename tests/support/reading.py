@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from megalite.checkpoint.manifest import RunMetadata
+from megalite.checkpoint.format import RunMetadata
 from megalite.commands import main
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from megalite.config.optimizer import OptimizerConfig
+from megalite.config.training import OptimizerConfig
 from megalite.core.train_state import LossScale
 from megalite.errors import UserError
 from megalite.model.block import Block

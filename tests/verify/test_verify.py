@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megalite.checkpoint.native import NativeCheckpoint
+from megalite.checkpoint.load import NativeCheckpoint
 from megalite.commands import main
 from megalite.core import mappings
 from megalite.core.comm import Group
@@ -17,7 +17,7 @@ from megalite.core.optimizer.optimizer import Optimizer
 from megalite.core.sharding import ParamSpec
 from megalite.core.zero.buckets import Bucket
 from megalite.core.zero.grad_reduce import Reducer
-from megalite.data.batches import BatchLoader
+from megalite.data.dataloader import BatchLoader
 from tests.support.commands import REPOSITORY, run, torchrun
 from tests.support.jobs import CP2, EP2, EXPERTS, GRID, OVERLAP, PP2, SHARDED, SP, TP2
 

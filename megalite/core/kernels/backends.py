@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.fx.experimental._config as shape_config
 
-from megalite.config.execution import ComputeConfig
+from megalite.config.parallel import ComputeConfig
 from megalite.core.kernels import gemm as matmul
 
 Function = TypeVar("Function", bound=Callable[..., Any])

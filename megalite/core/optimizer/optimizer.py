@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from megalite.config.optimizer import OptimizerConfig
+from megalite.config.training import OptimizerConfig
 from megalite.core.kernels.backends import Kernels
 from megalite.core.optimizer import update_rules as updates
 from megalite.core.optimizer.lr_scheduler import Rates

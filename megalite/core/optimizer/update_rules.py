@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megalite.config.optimizer import OptimizerConfig
+from megalite.config.training import OptimizerConfig
 from megalite.core.kernels.backends import Kernels
 
 _APEX_CHUNK = 2048 * 32  # elements for each thread block, as apex's own FusedAdam has it

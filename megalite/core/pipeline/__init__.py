@@ -1,1 +1,1 @@
-"""Schedules are data: lists of actions, to which lowering adds messages and which one executor runs."""
+"""Pipeline parallelism. A schedule is a list of actions, program.py adds the messages, and one executor runs them."""

@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from megalite.core.comm import Pending
+from megalite.core.comm import AsyncHandle
 from megalite.core.mpu import MPU
-from megalite.core.pipeline.program import Program, Receive, Send, predecessor
-from megalite.core.pipeline.schedules import Compute, Pass
+from megalite.core.pipeline.program import Program, Receive, Send, producer_of
+from megalite.core.pipeline.schedules import Action, ActionType
 from megalite.core.pipeline.stage import Outcome, Stage
 from megalite.core.units import Context
 from megalite.core.zero.param_gather import Gatherer
 from megalite.errors import UserError
 
-_RANGES = {Pass.FORWARD: "forward", Pass.BACKWARD: "backward", Pass.WEIGHTS: "weight gradients"}
+_RANGES = {ActionType.FORWARD: "forward", ActionType.BACKWARD: "backward", ActionType.WGRAD: "weight gradients"}
 
 
 class Executor:
@@ -33,12 +33,12 @@ class Executor:
         self._mpu, self._shape, self._dtype = mpu, hidden_shape, dtype
 
     def run(self, program: Program, make_context: Callable[[int], Context]) -> list[Outcome]:
-        computes = [action for action in program if isinstance(action, Compute)]
+        computes = [action for action in program if isinstance(action, Action)]
         self._begin(computes)
-        defers = any(action.direction is Pass.WEIGHTS for action in computes)
+        defers = any(action.type is ActionType.WGRAD for action in computes)
         finals = set({action.stage: action for action in computes}.values())
-        inputs: dict[Compute, Pending] = {}  # by the action that gave them
-        sending: dict[int, Pending] = {}
+        inputs: dict[Action, AsyncHandle] = {}  # by the action that gave them
+        sending: dict[int, AsyncHandle] = {}
         outcomes = []
         for action in program:
             if isinstance(action, Receive):
@@ -49,18 +49,23 @@ class Executor:
                 sending[action.peer] = self._start(action, inputs.pop(action.source).wait())
             else:
                 (direction, number, microbatch), last = action, action in finals
-                stage, source = self.stages[number], predecessor(action, self._count)
+                stage, source = self.stages[number], producer_of(action, self._count)
                 x = inputs.pop(source).wait() if source else None
-                with self._mpu.clock.range(_RANGES[direction], f"of stage {number}, microbatch {microbatch}"):
-                    if direction is Pass.FORWARD:
+                with self._mpu.timer.range(_RANGES[direction], f"of stage {number}, microbatch {microbatch}"):
+                    if direction is ActionType.FORWARD:
                         x, own = stage.forward(microbatch, x, make_context(microbatch))
                         outcomes += own
-                    elif direction is Pass.BACKWARD:
+                    elif direction is ActionType.BACKWARD:
                         x = stage.backward(microbatch, x, defer=defers, last=last)
                     else:
                         stage.weight_gradients(microbatch, last=last)
-                if number != {Pass.FORWARD: self._count - 1, Pass.BACKWARD: 0, Pass.WEIGHTS: number}[direction]:
-                    inputs[action] = Pending(self._checked(x))
+                if (
+                    number
+                    != {ActionType.FORWARD: self._count - 1, ActionType.BACKWARD: 0, ActionType.WGRAD: number}[
+                        direction
+                    ]
+                ):
+                    inputs[action] = AsyncHandle(self._checked(x))
         for pending in sending.values():
             pending.wait()
         self._end()
@@ -69,7 +74,7 @@ class Executor:
     def connect(self, program: Program) -> None:
         """NCCL gives a pair its buffers at their first message, which would be when memory is fullest."""
         for action in program:
-            if not isinstance(action, Compute):
+            if not isinstance(action, Action):
                 self._start(action, torch.zeros(1, device=self._mpu.device)).wait()
 
     def rehearse(self, context: Context) -> None:
@@ -79,32 +84,34 @@ class Executor:
         """
         noise = torch.Generator(self._mpu.device).manual_seed(self._mpu.rank)
         actions = [
-            Compute(direction, number, 0) for number in self.stages for direction in (Pass.FORWARD, Pass.BACKWARD)
+            Action(direction, number, 0)
+            for number in self.stages
+            for direction in (ActionType.FORWARD, ActionType.BACKWARD)
         ]
         self._begin(actions)
         for action in actions:
-            x = self._new_message().normal_(generator=noise) if predecessor(action, self._count) else None
-            if action.direction is Pass.FORWARD:
+            x = self._new_message().normal_(generator=noise) if producer_of(action, self._count) else None
+            if action.type is ActionType.FORWARD:
                 self.stages[action.stage].forward(0, x, context)
             else:
                 self.stages[action.stage].backward(0, x, defer=False, last=True)
         self._end()
 
-    def _begin(self, actions: Sequence[Compute]) -> None:
-        training = any(action.direction is Pass.BACKWARD for action in actions)
+    def _begin(self, actions: Sequence[Action]) -> None:
+        training = any(action.type is ActionType.BACKWARD for action in actions)
         for stage in self.stages.values():
             stage.begin(training=training)
-        self._gatherer.begin(unit for action in actions for unit in self.stages[action.stage].uses(action.direction))
+        self._gatherer.begin(unit for action in actions for unit in self.stages[action.stage].uses(action.type))
 
     def _end(self) -> None:
         assert not any(stage.unfinished for stage in self.stages.values())
         self._gatherer.end()
 
-    def _start(self, action: Send | Receive, message: Tensor) -> Pending:
+    def _start(self, action: Send | Receive, message: Tensor) -> AsyncHandle:
         place = self._mpu.pp.index
         if isinstance(action, Send):
-            return self._mpu.pipeline_link(place, action.peer).send(message, action.peer)
-        return self._mpu.pipeline_link(action.peer, place).receive(message, action.peer)
+            return self._mpu.p2p_group(place, action.peer).send(message, action.peer)
+        return self._mpu.p2p_group(action.peer, place).receive(message, action.peer)
 
     def _new_message(self) -> Tensor:
         return torch.empty(self._shape, dtype=self._dtype, device=self._mpu.device)

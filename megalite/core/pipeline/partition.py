@@ -1,37 +1,48 @@
-"""A model's units, shared out over a pipeline's stages."""
+"""Partitions a model's units into pipeline stages."""
 
 import itertools
 from collections.abc import Sequence
 
 from megalite.config.job import Config
 from megalite.config.model import flops_per_token
-from megalite.core.pipeline.schedules import split_units
 from megalite.core.sharding import declarations
 from megalite.core.units import Unit
 from megalite.errors import UserError
 
 
 def make_stages(config: Config, units: Sequence[Unit]) -> list[list[Unit]]:
-    """The last unit is the objective."""
-    if config.parallel.context_parallel_size > 1:
-        for unit in (unit for unit in units if not unit.cuts_sequences):
-            raise UserError(
-                f"--context-parallel-size would give {type(unit).__name__} only some of a sequence's tokens; "
-                "drop the flag, or use megalite.split_sequence in it and set cuts_sequences = True"
-            )
-    is_layer, pipeline = [unit.is_layer for unit in units], config.pipeline_shape
+    """Return the units of each virtual stage. The last unit is the objective."""
+    unfit = [unit for unit in units if not unit.cuts_sequences]
+    if unfit and config.parallel.context_parallel_size > 1:
+        raise UserError(
+            f"--context-parallel-size would give {type(unfit[0]).__name__} only some of a sequence's tokens; "
+            "drop the flag, or use megalite.split_sequence in it and set cuts_sequences = True"
+        )
     [head] = declarations([("", units[-1])])
+    head_flops = 6 * sum(spec.box.numel for _, _, spec in head)
     layer_flops = flops_per_token(config.model, 0, config.data.seq_length) / config.model.num_layers
-    head_in_layers = 6 * sum(spec.box.numel for _, _, spec in head) / layer_flops
-    counts = config.pipeline.layer_counts(pipeline, sum(is_layer), head_in_layers)
-    shares = split_units(is_layer, counts)
-    if not all(shares) or sum(counts) != sum(is_layer):
-        raise UserError(f"{len(shares)} pipeline stages need more units with is_layer = True than this model has")
-    return [[units[index] for index in share] for share in shares]
+
+    is_layer = [unit.is_layer for unit in units]
+    layer_counts = config.pipeline.layer_counts(config.pipeline_shape, sum(is_layer), head_flops / layer_flops)
+    stages = split_units(is_layer, layer_counts)
+    if not all(stages) or sum(layer_counts) != sum(is_layer):
+        raise UserError(f"{len(stages)} pipeline stages need more units with is_layer = True than this model has")
+    return [[units[index] for index in stage] for stage in stages]
+
+
+def split_units(is_layer: Sequence[bool], layer_counts: Sequence[int]) -> list[range]:
+    """Return each stage's unit indices. Units before and after the layers join the first and the last stage."""
+    layers = [index for index, layer in enumerate(is_layer) if layer]
+    after_last_layer = max(layers, default=-1) + 1
+    starts = [0]
+    for taken in itertools.accumulate(layer_counts[:-1]):
+        starts.append(layers[taken] if taken < len(layers) else after_last_layer)
+    return [range(start, stop) for start, stop in itertools.pairwise([*starts, len(is_layer)])]
 
 
 def describe_stages(config: Config, stages: Sequence[Sequence[Unit]]) -> str:
-    runs = itertools.groupby(sum(unit.is_layer for unit in stage) for stage in stages)
-    counts = [(layers, len(list(run))) for layers, run in runs]
-    words = (f"{times} x {layers}" if times > 1 else str(layers) for layers, times in counts)
-    return f"pipeline: {config.pipeline_shape}; layers by stage: {', '.join(words)}"
+    runs = []
+    for layers, alike in itertools.groupby(sum(unit.is_layer for unit in stage) for stage in stages):
+        times = len(list(alike))
+        runs.append(f"{times} x {layers}" if times > 1 else str(layers))
+    return f"pipeline: {config.pipeline_shape}; layers by stage: {', '.join(runs)}"

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megalite.config.execution import ComputeConfig
-from megalite.core.pipeline.schedules import Pass
+from megalite.config.parallel import ComputeConfig
+from megalite.core.pipeline.schedules import ActionType
 from megalite.core.units import Context, Tallied, Unit, accumulation_dtype
 from megalite.core.zero.grad_reduce import Deferred
 from megalite.core.zero.store import ParameterStore
@@ -19,7 +19,7 @@ class Probe(NamedTuple):
     """The sum of what a unit put out. It is read only after a step that was not finite, to find where that began."""
 
     microbatch: int
-    direction: Pass
+    direction: ActionType
     unit: Unit
     total: Tensor
 
@@ -70,9 +70,13 @@ class Stage:
             if unit.training != training:
                 unit.train(training)
 
-    def uses(self, direction: Pass) -> Iterator[Unit]:
+    def uses(self, direction: ActionType) -> Iterator[Unit]:
         """The order in which a pass acquires units. Their weights' gradients need no weights."""
-        segments = {Pass.FORWARD: self._segments, Pass.BACKWARD: self._segments[::-1], Pass.WEIGHTS: []}[direction]
+        segments = {
+            ActionType.FORWARD: self._segments,
+            ActionType.BACKWARD: self._segments[::-1],
+            ActionType.WGRAD: [],
+        }[direction]
         return (unit for segment in segments for unit in segment.units)
 
     def forward(self, microbatch: int, hidden: Tensor | None, context: Context) -> tuple[Tensor | None, list[Outcome]]:
@@ -91,7 +95,7 @@ class Stage:
                 if graph.loss is not None or graph.tally is not None:
                     outcomes.append(Outcome(unit, None if graph.loss is None else graph.loss.detach(), graph.tally))
                 if context.training:
-                    self._probe(microbatch, Pass.FORWARD, unit, hidden, graph.loss)
+                    self._probe(microbatch, ActionType.FORWARD, unit, hidden, graph.loss)
                     if not segment.recomputed:
                         kept.append(graph)
                 del graph
@@ -113,7 +117,7 @@ class Stage:
                     self._owed.setdefault(microbatch, []).append((unit, work))
                 else:
                     self._reducer.unit_done(unit, last=last)
-                self._probe(microbatch, Pass.BACKWARD, unit, grad)
+                self._probe(microbatch, ActionType.BACKWARD, unit, grad)
         return grad
 
     @torch.no_grad()
@@ -165,7 +169,7 @@ class Stage:
         self._reducer.add(parameters, grads[: len(parameters)])
         return None if graph.input is None else grads[-1]
 
-    def _probe(self, microbatch: int, direction: Pass, unit: Unit, *results: Tensor | None) -> None:
+    def _probe(self, microbatch: int, direction: ActionType, unit: Unit, *results: Tensor | None) -> None:
         for x in results:
             if x is not None:
                 self.probes.append(

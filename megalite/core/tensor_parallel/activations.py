@@ -15,8 +15,8 @@ from megalite.errors import UserError
 class StreamCut:
     def __init__(self, mpu: MPU) -> None:
         self._mpu = mpu
-        self.by_features = mpu.layout.stream == "features"
-        self.group = mpu.group() if mpu.layout.stream == "nothing" else mpu.tp
+        self.by_features = mpu.layout.activation_sharding == "hidden"
+        self.group = mpu.group() if mpu.layout.activation_sharding == "replicated" else mpu.tp
         self.dim = -1 if self.by_features else 0
 
     def own_tokens(self, per_token: Tensor) -> Tensor:
@@ -45,13 +45,13 @@ class StreamCut:
 
     def to_tokens(self, x: Tensor) -> Tensor:
         """Whole tokens, of which each "tp" rank has others, however the stream is cut."""
-        if self._mpu.layout.stream == "tokens" or self._mpu.tp.size == 1:
+        if self._mpu.layout.activation_sharding == "sequence" or self._mpu.tp.size == 1:
             return x
         return self._mpu.tp.shard(self.gather(x)).clone()  # a view would keep the whole alive
 
     def from_tokens(self, x: Tensor, *, per_token: bool = False) -> Tensor:
         """The inverse. With `per_token`, of values that hold for all of a token's features."""
-        if self._mpu.layout.stream == "tokens":
+        if self._mpu.layout.activation_sharding == "sequence":
             return x
         x = all_gather(x, self._mpu.tp)
         return x if per_token else self.group.shard(x, -1)

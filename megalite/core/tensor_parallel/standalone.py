@@ -31,7 +31,7 @@ class ParallelParameters:
         squares = torch.zeros((), dtype=torch.float64, device=mpu.device)
         for spec, grad in grads.items():
             squares += grad.double().square().sum() / mpu.group(*spec.replica_axes).size
-        norm = mpu.stage.all_reduce(squares).wait().sqrt()
+        norm = mpu.intra_stage.all_reduce(squares).wait().sqrt()
         for grad in grads.values():
             grad.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
@@ -63,7 +63,7 @@ def parallelize(
     for spec, parameter in parameters.items():
         trained, values = parameter.requires_grad, _initial_values(spec, mpu, seed, dtype or parameter.dtype)
         torch.utils.swap_tensors(parameter, nn.Parameter(values))  # in place, for an optimizer that has it already
-        parameter.register_hook(_finisher(mpu.group(*spec.replica_axes), mpu.stage.size))
+        parameter.register_hook(_finisher(mpu.group(*spec.replica_axes), mpu.intra_stage.size))
         parameter.requires_grad_(trained)  # the hook stays, for when it is unfrozen
     move_buffers(model, mpu.device, dtype)
     prepared = set(parameters.values())
@@ -87,10 +87,10 @@ def _guard(prepared: set[nn.Parameter], *, recurse: bool) -> Callable[[nn.Module
 def _initial_values(spec: ParamSpec, mpu: MPU, seed: int, dtype: torch.dtype) -> Tensor:
     box = spec.local_box(mpu)
     values = torch.zeros(box.shape, dtype=dtype, device=mpu.device)
-    if spec.values is None or mpu.stage.index == 0:
+    if spec.values is None or mpu.intra_stage.index == 0:
         for piece in strip_padding(spec, box, values):
             initialize(piece, seed)
-    return values if spec.values is None else mpu.stage.all_reduce(values).wait()
+    return values if spec.values is None else mpu.intra_stage.all_reduce(values).wait()
 
 
 def _finisher(replicas: Group, ranks: int) -> Callable[[Tensor], Tensor]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from megalite.core.comm import Group, Pending
+from megalite.core.comm import AsyncHandle, Group
 from megalite.core.comm_sanitizer import poison
-from megalite.core.layout import expand
+from megalite.core.layout import expand_axes
 from megalite.core.mpu import MPU
 from megalite.core.sharding import Box, LocalShard, ParamSpec, boxes_of_range, strip_padding
 from megalite.core.units import accumulation_dtype
@@ -35,7 +35,7 @@ class WeightBuffer:
         self.master = self._beside_master.to(accumulation_dtype(dtype))  # in fp32 and fp64, the very same tensor
         self.current = True  # whether `whole` has the latest weights, or will after `wait`
         self._upload: Transfer = Transfer()
-        self._gather: Pending | None = None
+        self._gather: AsyncHandle | None = None
 
     def synchronize(self) -> None:
         """Wait until nothing in flight reads or writes the master's memory."""
@@ -73,7 +73,7 @@ class WeightBuffer:
         """Free the storage itself: autograd still holds views of it, and finds them filled again in backward."""
         if self.temporary and self.current:
             self.wait()
-            if self._shards.monitor is not None:
+            if self._shards.sanitizer is not None:
                 poison(self.whole)
             else:
                 self.whole.untyped_storage().resize_(0)
@@ -92,7 +92,7 @@ class GradientBuffer:
         self.shard = self.resident if self.temporary else shards.shard(self.resident)
         self._whole = None if self.temporary else self.resident
         self.on_host = link.host_zeros(len(self.shard), dtype) if placement.host_optimizer else None
-        self._reduction: Pending | None = None
+        self._reduction: AsyncHandle | None = None
 
     def whole(self) -> Tensor:
         if self._whole is None:
@@ -115,9 +115,9 @@ class GradientBuffer:
             if self.temporary:
                 self.shard += reduced
 
-    def start_sum_over_instances(self) -> Pending:
+    def start_sum_over_instances(self) -> AsyncHandle:
         """Once a step, after the reductions, so that only shards cross between nodes."""
-        return self._copies.all_reduce(self.shard) if self._shards.size > 1 else Pending(self.shard)
+        return self._copies.all_reduce(self.shard) if self._shards.size > 1 else AsyncHandle(self.shard)
 
     def start_download(self) -> Transfer:
         assert self.on_host is not None
@@ -161,11 +161,11 @@ class Bucket:
     ) -> None:
         """`dtypes` are those of the weights and of the gradients."""
         self.decay, self.decoupled, self.placement = specs[0].decay, specs[0].decoupled, placement
-        replica_axes = expand(specs[0].replica_axes)
-        shard_axes = replica_axes - {"instance"} if placement.stage else frozenset()
-        self.replicas, shards = mpu.group(*replica_axes), mpu.bucket_group(*shard_axes)
-        self.copies = mpu.bucket_group(*replica_axes - shard_axes)  # the replicas that update the same shard
-        self.tie = mpu.pipeline_ends if tied else mpu.group()  # the stages that hold this bucket, cut alike
+        replica_axes = expand_axes(specs[0].replica_axes)
+        shard_axes = replica_axes - {"dp_replicate"} if placement.stage else frozenset()
+        self.replicas, shards = mpu.group(*replica_axes), mpu.zero_group(*shard_axes)
+        self.copies = mpu.zero_group(*replica_axes - shard_axes)  # the replicas that update the same shard
+        self.tie = mpu.embedding_group if tied else mpu.group()  # the stages that hold this bucket, cut alike
 
         self.slots: list[Slot] = []
         for spec in specs:

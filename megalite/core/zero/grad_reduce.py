@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from megalite.config.execution import ParallelConfig
+from megalite.config.parallel import ParallelConfig
 from megalite.core.kernels.gemm import Matmuls
 from megalite.core.units import Accumulate, Unit
 from megalite.core.zero.buckets import Bucket

@@ -47,7 +47,7 @@ class HostLink:
     """Device tensors are allocated on the compute stream, and must not be freed before their transfer's `wait`."""
 
     def __init__(self, mpu: MPU) -> None:
-        self._monitor, self._on_gpu = mpu.monitor, mpu.device.type == "cuda"
+        self._monitor, self._on_gpu = mpu.sanitizer, mpu.device.type == "cuda"
         self._up, self._down = (torch.cuda.Stream(mpu.device) if self._on_gpu else None for _ in range(2))
 
     def host_zeros(self, size: int, dtype: torch.dtype) -> Tensor:

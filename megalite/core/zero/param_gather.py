@@ -4,7 +4,7 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 
-from megalite.config.execution import ParallelConfig
+from megalite.config.parallel import ParallelConfig
 from megalite.core.units import Unit
 from megalite.core.zero.buckets import Bucket
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from megalite.config.execution import ParallelConfig
+from megalite.config.parallel import ParallelConfig
 
 
 class Candidate(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from megalite.config.execution import ParallelConfig
+from megalite.config.parallel import ParallelConfig
 from megalite.core.comm import Group
 from megalite.core.kernels.gemm import Matmuls
 from megalite.core.mpu import MPU

@@ -23,7 +23,8 @@ from megalite.data.indexed_dataset import (
 )
 from megalite.data.preprocess.readers import read_batches
 from megalite.data.preprocess.workers import Batch, BatchEncoder, EncodedDocuments, parallel_map
-from megalite.data.tokenizer import Tokenizer, build_tokenizer
+from megalite.data.tokenizer import build_tokenizer
+from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import Report, UserError
 
 

@@ -19,7 +19,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from megalite.config.data import TokenizerConfig
-from megalite.data.tokenizer import Tokenizer, build_tokenizer
+from megalite.data.tokenizer import build_tokenizer
+from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import UserError
 
 Task = TypeVar("Task")
