@@ -130,7 +130,7 @@ def kernels_hold_at_their_edges(config: Config, mpu: MPU) -> Collection[str]:
             raise UserError(f"attention of the last queries is wrong with heads of {size}")
     rows, matrices, sizes = draw(24, 32), draw(5, 16, 32).mT, [0, 5, 0, 19, 0]
     ends = torch.tensor(sizes, device=device).cumsum(0, dtype=torch.int32)
-    product = kernels.matmuls.grouped(rows, matrices, sizes, ends)
+    product = kernels.gemm.grouped(rows, matrices, sizes, ends)
     exact = torch.cat([run.double() @ x.double() for run, x in zip(rows.split(sizes), matrices, strict=True)])
     if not (product - exact).norm() <= torch.finfo(kernels.dtype).eps * exact.norm():
         raise UserError("the grouped matmul is wrong where an expert has no tokens")

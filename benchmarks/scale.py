@@ -75,7 +75,7 @@ def run_rank(config: Config, rank: int, microbatches: int) -> Footprint:
         batch = {"tokens": ids, "labels": ids, "position_ids": ids, "loss_mask": ids == 0}
         trainer.step([Microbatch(batch, number) for number in range(microbatches)])
         trainer.store.synchronize()
-    parameters = sum(slot.box.numel for bucket in trainer.store.buckets for slot in bucket.slots)
+    parameters = sum(slot.box.numel for bucket in trainer.store.buckets for slot in bucket.entries)
     groups, seconds = len(dist.distributed_c10d._world.pg_map), (started - began, time.process_time() - started)
     dist.destroy_process_group()
     return Footprint(groups, parameters, actions, trainer.progress.updates, *seconds, _peak_bytes() - memory)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megalite.core.kernels.gemm import Matmuls
+from megalite.core.kernels.gemm import Gemm
 from megalite.core.mappings import all_to_all
 from megalite.core.mpu import MPU
 from megalite.core.sharding import ParamSpec, ShardedModule
@@ -103,7 +103,7 @@ def count_values(values: Tensor, bins: int) -> Tensor:
 class _GroupedProduct(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, dispatch: Dispatch, matmuls: Matmuls, sink: GradientSink | None
+        ctx: Any, x: Tensor, weight: Tensor, dispatch: Dispatch, matmuls: Gemm, sink: GradientSink | None
     ) -> Tensor:
         ctx.save_for_backward(x)
         ctx.rest = weight, dispatch.sizes, dispatch.ends, matmuls, sink
@@ -126,13 +126,13 @@ class ExpertLinear(ShardedModule):
     """A matrix of shape (*outputs, inputs) for each expert. "etp" cuts dimension `cut`: -2, or -1 for inputs."""
 
     def __init__(
-        self, experts: int, shape: tuple[int, ...], cut: int, mpu: MPU, matmuls: Matmuls, *, bias: bool, std: float
+        self, experts: int, shape: tuple[int, ...], cut: int, mpu: MPU, matmuls: Gemm, *, bias: bool, std: float
     ) -> None:
         super().__init__(mpu)
         self._matmuls = matmuls
         shape, splits = (experts, *shape), {"ep": 0, "etp": len(shape) + 1 + cut}
-        self.weight = self.declare("weight", ParamSpec(shape=shape, splits=splits, std=std, decay=True))
-        bias_spec = ParamSpec(shape=shape[:-1], splits={"ep": 0} if cut == -1 else splits)
+        self.weight = self.declare("weight", ParamSpec(shape=shape, sharding=splits, std=std, kind="matrix"))
+        bias_spec = ParamSpec(kind="vector", shape=shape[:-1], sharding={"ep": 0} if cut == -1 else splits)
         self.bias = self.declare("bias", bias_spec) if bias else None
 
     def forward(self, rows: Tensor, dispatch: Dispatch, sink: GradientSink | None) -> Tensor:

@@ -1,10 +1,10 @@
-"""How a logical tensor is cut over ranks. Everything else about a parameter's placement follows from its spec."""
+"""How a parameter is sharded. Its local shape, replicas, bucket and checkpoint boxes follow from its `ParamSpec`."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,15 @@ from torch import Tensor, nn
 from megalite.core.mpu import MPU
 from megalite.errors import UserError
 
+# "matrix": a hidden weight. "embedding": a table with a row for each token id, such as the output head.
+# "vector": a bias or a norm's weight, whatever its shape; ZeRO-2 and ZeRO-3 leave it whole.
+# "statistic": changed by `Unit.post_step` and not by a gradient, like the expert bias; replicated, in at least fp32.
+ParamKind = Literal["matrix", "embedding", "vector", "statistic"]
+
 
 @dataclass(frozen=True)
 class Box:
-    """A block of a logical tensor."""
+    """A rectangular block of a full tensor: its offsets and sizes."""
 
     start: tuple[int, ...]
     shape: tuple[int, ...]
@@ -24,52 +29,69 @@ class Box:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def stop(self) -> tuple[int, ...]:
+        return tuple(start + size for start, size in zip(self.start, self.shape, strict=True))
+
     def intersect(self, other: "Box") -> "Box":
         start = tuple(map(max, self.start, other.start))
-        stop = map(min, self._stop, other._stop)
-        return Box(start, tuple(max(0, b - a) for a, b in zip(start, stop, strict=True)))
+        stop = map(min, self.stop, other.stop)
+        return Box(start, tuple(max(0, end - begin) for begin, end in zip(start, stop, strict=True)))
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
-        """The index of this box in a tensor that holds `outer`."""
-        corners = zip(self.start, self._stop, outer.start, strict=True)
+        """Return the index of this box in a tensor that holds `outer`."""
+        corners = zip(self.start, self.stop, outer.start, strict=True)
         return tuple(slice(start - origin, stop - origin) for start, stop, origin in corners)
-
-    @property
-    def _stop(self) -> Iterator[int]:
-        return (start + size for start, size in zip(self.start, self.shape, strict=True))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ParamSpec:
-    """A logical tensor."""
+    """A parameter, as it is in every layout."""
 
-    shape: tuple[int, ...]  # whole and unpadded
-    splits: Mapping[str, int] = field(default_factory=dict)  # axis -> the dimension that it cuts, padded if need be
-    align: int = 1  # each part along "tp" is padded to a multiple of this
-    mean: float = 0.0  # initial values are normal(mean, std),
+    shape: tuple[int, ...]  # full and unpadded
+    kind: ParamKind
+    sharding: Mapping[str, int] = field(default_factory=dict)  # axis -> the dimension that it shards, padded if need be
+    align: int = 1  # each shard along "tp" is padded to a multiple of this
+    mean: float = 0.0  # initial values are drawn from normal(mean, std),
     std: float = 0.0
-    values: Tensor | None = None  # or else these
-    decay: bool = False
-    decoupled: bool = False  # whether --decoupled-lr applies
-    adjusted: bool = False  # by its unit, in place of a gradient; it is then whole on each rank, in at least fp32
-    name: str = ""  # from the place of its first declaration in the model
+    values: Tensor | None = None  # or else are these, of the full shape
+    weight_decay: bool | None = None  # by default, matrices and embeddings have it
+    name: str = ""  # set from its first place in the model; it seeds the initial values and is the checkpoint's key
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(ParamKind):
+            raise UserError(f"ParamSpec: kind is one of {', '.join(get_args(ParamKind))}, not {self.kind!r}")
+        axes = ("ep", "etp") if "ep" in self.sharding else ("tp", "row")
+        valid_dims = {dim for axis, dim in self.sharding.items() if axis in axes and 0 <= dim < len(self.shape)}
+        if len(valid_dims) != len(self.sharding):
+            raise UserError(
+                f"ParamSpec: sharding must map {axes[0]!r} or {axes[1]!r} to different dimensions of {self.shape}, "
+                f"counted from 0, not {dict(self.sharding)}"
+            )
+        if self.values is not None and self.values.shape != self.shape:
+            raise UserError(f"ParamSpec: values of shape {tuple(self.values.shape)} are not of the full {self.shape}")
 
     @property
     def box(self) -> Box:
         return Box((0,) * len(self.shape), self.shape)
 
     @property
+    def is_large(self) -> bool:
+        return self.kind in ("matrix", "embedding")
+
+    @property
     def replica_axes(self) -> tuple[str, ...]:
-        """The axes along which ranks hold the same elements, and over which gradients are summed."""
-        axes = ("dp_replicate", "edp", "etp") if "ep" in self.splits else ("dp", "cp", "row", "tp")
-        return tuple(axis for axis in axes if axis not in self.splits)
+        """The axes along which ranks hold the same elements, and over which their gradients are summed."""
+        axes = ("dp_replicate", "edp", "etp") if "ep" in self.sharding else ("dp", "cp", "row", "tp")
+        return tuple(axis for axis in axes if axis not in self.sharding)
 
     def local_box(self, mpu: MPU) -> Box:
-        """This rank's part. With padding it can reach past the end of the tensor."""
-        start, shape = [0] * len(self.shape), list(self.shape)
-        for axis, dim in self.splits.items():
+        """Return this rank's TP or EP shard. With padding it can reach past the end of the tensor."""
+        start = [0] * len(self.shape)
+        shape = list(self.shape)
+        for axis, dim in self.sharding.items():
             align = self.align if axis == "tp" else 1
-            shape[dim] = align * math.ceil(shape[dim] / (align * mpu.layout.size([axis])))
+            shape[dim] = round_up(math.ceil(shape[dim] / mpu.layout.size([axis])), align)
             start[dim] = shape[dim] * mpu.coordinates[axis]
         return Box(tuple(start), tuple(shape))
 
@@ -83,40 +105,54 @@ class ShardedModule(nn.Module):
         self.specs: dict[str, ParamSpec] = {}  # by attribute, because tags on a tensor are lost when it is recreated
 
     def declare(self, attribute: str, spec: ParamSpec) -> nn.Parameter:
-        """Return the parameter to assign to `attribute`."""
+        """Return the parameter to assign to `attribute`. It has the shape of this rank's shard."""
         self.specs[attribute] = spec
         return nn.Parameter(torch.empty(spec.local_box(self.mpu).shape, device="meta"))
 
 
-class Declaration(NamedTuple):
+class ParamSite(NamedTuple):
+    """An attribute that holds a parameter. A tied parameter has several."""
+
     module: nn.Module
     attribute: str
     spec: ParamSpec
 
 
-def declarations(roots: Sequence[tuple[str, nn.Module]]) -> list[list[Declaration]]:
-    """For each named root, its parameters with named specs. A parameter in several places is tied, and has one spec.
-
-    A parameter that was not declared, as those of torch's own layers, is whole on every rank.
-    """
+def find_params(roots: Sequence[tuple[str, nn.Module]]) -> list[list[ParamSite]]:
+    """Return the parameters of each (name prefix, module), with named specs. Tied parameters share one spec."""
     specs: dict[Tensor, ParamSpec] = {}
-    found: list[list[Declaration]] = [[] for _ in roots]
-    for (prefix, root), declared in zip(roots, found, strict=True):
+    sites_by_root = []
+    for prefix, root in roots:
+        sites = []
         for path, module in root.named_modules(prefix=prefix):
             for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 name = f"{path}.{attribute}".lstrip(".")
-                own = module.specs.get(attribute) if isinstance(module, ShardedModule) else None
-                if own and parameter.is_meta and parameter._version:
+                declared = module.specs.get(attribute) if isinstance(module, ShardedModule) else None
+                if declared and parameter.is_meta and parameter._version:
                     raise UserError(f"{name} has no values yet to change; choose its start with the layer's std=")
                 if parameter not in specs:
-                    specs[parameter] = replace(own or _whole(name, parameter), name=name)
+                    specs[parameter] = replace(declared or _replicated_spec(name, parameter), name=name)
                 spec = specs[parameter]
-                if own and (own.shape, own.splits, own.align) != (spec.shape, spec.splits, spec.align):
-                    raise UserError(f"{name} cannot be tied to {spec.name}, which is shaped or cut differently")
-                declared.append(Declaration(module, attribute, spec))
-    if twice := [name for name, count in Counter(spec.name for spec in specs.values()).items() if count > 1]:
-        raise UserError(f"two parameters are called {twice[0]}; give their units different names")
-    return found
+                if declared and not _sharded_alike(declared, spec):
+                    raise UserError(f"{name} cannot be tied to {spec.name}, which is shaped or sharded differently")
+                sites.append(ParamSite(module, attribute, spec))
+        sites_by_root.append(sites)
+    for name, count in Counter(spec.name for spec in specs.values()).items():
+        if count > 1:
+            raise UserError(f"two parameters are called {name}; give their units different names")
+    return sites_by_root
+
+
+def _sharded_alike(a: ParamSpec, b: ParamSpec) -> bool:
+    return a.shape == b.shape and a.sharding == b.sharding and a.align == b.align
+
+
+def _replicated_spec(name: str, parameter: Tensor) -> ParamSpec:
+    """Return the spec of a parameter that was not declared, such as one of torch's own layers."""
+    if parameter.is_meta:
+        raise UserError(f"{name} has no values; build torch's own layers on the CPU")
+    kind: ParamKind = "matrix" if parameter.dim() > 1 else "vector"
+    return ParamSpec(shape=tuple(parameter.shape), kind=kind, values=parameter.detach())
 
 
 def move_buffers(module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
@@ -127,14 +163,24 @@ def move_buffers(module: nn.Module, device: torch.device, dtype: torch.dtype | N
             setattr(owner, name, buffer.to(device, dtype if widen else None))
 
 
-def _whole(name: str, parameter: Tensor) -> ParamSpec:
-    if parameter.is_meta:
-        raise UserError(f"{name} has no values; build torch's own layers on the CPU")
-    return ParamSpec(shape=tuple(parameter.shape), values=parameter.detach(), decay=parameter.dim() > 1)
+@dataclass(frozen=True)
+class LocalShard:
+    """A box of a full tensor, and a view of the memory that holds it on this rank."""
+
+    spec: ParamSpec
+    box: Box
+    values: Tensor
+
+
+def strip_padding(spec: ParamSpec, box: Box, values: Tensor) -> Iterator[LocalShard]:
+    """Yield the part of a box that lies within the tensor, if there is one."""
+    unpadded = box.intersect(spec.box)
+    if unpadded.numel:
+        yield LocalShard(spec, unpadded, values[unpadded.within(box)])
 
 
 def boxes_of_range(block: Box, begin: int, end: int) -> Iterator[Box]:
-    """Cut the row-major elements [begin, end) of an n-dimensional block into at most 2n-1 boxes, in order."""
+    """Split the row-major elements [begin, end) of an n-dimensional block into at most 2n-1 boxes, in order."""
     if not block.shape and begin < end:  # a scalar
         yield block
         return
@@ -149,17 +195,5 @@ def boxes_of_range(block: Box, begin: int, end: int) -> Iterator[Box]:
         begin += steps * strides[dim]
 
 
-@dataclass(frozen=True)
-class LocalShard:
-    """A box of a logical tensor, and a view of the memory that holds it."""
-
-    spec: ParamSpec
-    box: Box
-    values: Tensor
-
-
-def strip_padding(spec: ParamSpec, box: Box, values: Tensor) -> Iterator[LocalShard]:
-    """The piece of a box that is not padding, if there is one."""
-    real = box.intersect(spec.box)
-    if real.numel:
-        yield LocalShard(spec, real, values[real.within(box)])
+def round_up(size: int, multiple: int) -> int:
+    return multiple * math.ceil(size / multiple)

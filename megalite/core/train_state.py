@@ -7,7 +7,7 @@ from megalite.config.training import OptimizerConfig
 
 @dataclass(frozen=True)
 class LossScale:
-    """The state of a dynamic scale."""
+    """The dynamic loss scale of fp16 training, by the rule of Megatron's DynamicGradScaler."""
 
     value: float
     overflows_allowed: int  # before the scale halves; a full window of good steps restores it
@@ -24,12 +24,14 @@ class LossScale:
 
     def after_overflow(self, config: OptimizerConfig) -> "LossScale":
         allowed = self.overflows_allowed - 1
-        return LossScale(self.value if allowed > 0 else max(self.value / 2, config.min_loss_scale), allowed)
+        if allowed > 0:
+            return LossScale(self.value, allowed)
+        return LossScale(max(self.value / 2, config.min_loss_scale), allowed)
 
 
 @dataclass(kw_only=True)
 class TrainState:
-    """With the weights and moments, all the state of a run. Randomness and data order follow from it."""
+    """A checkpoint stores these fields by name. Dropout masks and the data position follow from them."""
 
     iteration: int = 0
     consumed_train_samples: int = 0

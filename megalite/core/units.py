@@ -7,21 +7,22 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from megalite.core.kernels.gemm import Matmuls
+from megalite.core.kernels.gemm import Gemm
+from megalite.core.sharding import ParamSite, ParamSpec, find_params
 
-Accumulate = Callable[[Tensor], object]  # adds a weight's gradient into a buffer
+WgradFn = Callable[[Tensor], object]  # adds a weight's gradient into a buffer
 
 
 class GradientSink(Protocol):
     """Decides where, when and by which kernel a weight's gradient is computed."""
 
-    matmuls: Matmuls
+    gemm: Gemm
 
     @property
-    def defers(self) -> bool:
+    def delays_wgrad(self) -> bool:
         """Whether that is now left for a later pass. Until then, nothing that `accumulate` reads may change."""
 
-    def __call__(self, weight: Tensor, accumulate: Accumulate) -> None: ...
+    def accumulate_wgrad(self, weight: Tensor, accumulate: WgradFn) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,20 @@ def unit_names(units: Sequence[Unit]) -> list[str]:
     return [f"units.{index}" if unit.name is None else unit.name for index, unit in enumerate(units)]
 
 
-def weight_gradient(weight: Tensor, accumulate: Accumulate, sink: GradientSink | None) -> Tensor | None:
+def unit_params(units: Sequence[Unit]) -> dict[Unit, list[ParamSite]]:
+    """Return each unit's parameters. `units` are those of the whole model, since names depend on their order."""
+    sites = find_params(list(zip(unit_names(units), units, strict=True)))
+    return dict(zip(units, sites, strict=True))
+
+
+def unit_specs(sites_of: Mapping[Unit, Sequence[ParamSite]]) -> dict[Unit, list[ParamSpec]]:
+    return {unit: list(dict.fromkeys(site.spec for site in sites)) for unit, sites in sites_of.items()}
+
+
+def weight_gradient(weight: Tensor, accumulate: WgradFn, sink: GradientSink | None) -> Tensor | None:
     """Hand a weight's gradient to the sink, or without one compute it for autograd to return."""
     if sink is not None:
-        sink(weight, accumulate)
+        sink.accumulate_wgrad(weight, accumulate)
         return None
     gradient = torch.zeros_like(weight, dtype=accumulation_dtype(weight.dtype))
     accumulate(gradient)
@@ -120,8 +131,8 @@ def weight_gradient(weight: Tensor, accumulate: Accumulate, sink: GradientSink |
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, sink: GradientSink | None) -> None:
     """total += a @ b, by the sink's kernel. Without a sink, there is no standing gradient to fuse the addition into."""
-    matmuls = Matmuls() if sink is None else sink.matmuls
-    matmuls.add_product(total, a, b)
+    gemm = Gemm() if sink is None else sink.gemm
+    gemm.add_product(total, a, b)
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:

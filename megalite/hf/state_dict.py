@@ -15,7 +15,7 @@ from megalite.config.parallel import ComputeConfig
 from megalite.core.kernels.backends import Kernels
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
-from megalite.core.sharding import declarations
+from megalite.core.sharding import find_params
 from megalite.hf.config import HFModel
 from megalite.hf.families import EXPERTS_DOWN, EXPERTS_UP, FC1, FC2, OUTPUT_LAYER, PROJECTION, QKV, ROUTER
 from megalite.model.builder import Parts
@@ -35,7 +35,7 @@ def parameter_shapes(config: ModelConfig, vocab_size: int) -> Shapes:
     parts = Parts(config=config, vocab_size=vocab_size, seq_length=1, mpu=mpu, kernels=kernels)
     gpt = GPT(parts, seed=0)
     units = [*gpt.units, NextTokenLoss(parts, None if config.untie_embeddings_and_output_weights else gpt.embedding)]
-    found = declarations([(str(unit.name), unit) for unit in units])
+    found = find_params([(str(unit.name), unit) for unit in units])
     return {entry.spec.name: entry.spec.shape for entries in found for entry in entries}
 
 

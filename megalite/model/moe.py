@@ -26,7 +26,7 @@ class Experts(nn.Module):
         super().__init__()
         config, mpu, bias = parts.config, parts.mpu, not parts.config.disable_bias_linear
         hidden, width, matrices = config.hidden_size, config.expert_size, 2 if config.swiglu else 1
-        matmuls, std = parts.kernels.matmuls, config.init_method_std
+        matmuls, std = parts.kernels.gemm, config.init_method_std
         self.up = ExpertLinear(count, (matrices, width, hidden), -2, mpu, matmuls, bias=bias, std=std)
         self.down = ExpertLinear(count, (hidden, width), -1, mpu, matmuls, bias=bias, std=parts.output_std)
         self._activation, self._slices = config.activation, mpu.layout.etp

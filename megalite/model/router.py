@@ -35,9 +35,9 @@ class Gate(ShardedModule):
 
     def __init__(self, outputs: int, parts: Parts, *, bias: bool) -> None:
         super().__init__(parts.mpu)
-        spec = ParamSpec(shape=(outputs, parts.config.hidden_size), std=parts.config.init_method_std, decay=True)
+        spec = ParamSpec(shape=(outputs, parts.config.hidden_size), std=parts.config.init_method_std, kind="matrix")
         self.weight = self.declare("weight", spec)
-        self.bias = self.declare("bias", ParamSpec(shape=(outputs,))) if bias else None
+        self.bias = self.declare("bias", ParamSpec(kind="vector", shape=(outputs,))) if bias else None
 
     def forward(self, x: Tensor, sink: GradientSink | None) -> Tensor:
         logits = _WideProduct.apply(x, self.weight, sink)
@@ -53,7 +53,7 @@ class Router(Gate):
         super().__init__(config.num_experts, parts, bias=not config.disable_bias_linear)
         self.experts, self._losses = config.num_experts, config.router_losses
         self.tally_size, self._length = len(self._losses) + self.experts, parts.seq_length
-        spec = ParamSpec(shape=(self.experts,), adjusted=True)
+        spec = ParamSpec(shape=(self.experts,), kind="statistic")
         self.expert_bias = self.declare("expert_bias", spec) if config.moe_router_enable_expert_bias else None
 
     def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from megalite.config.job import Config
 from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
 from megalite.core.pipeline.partition import describe_stages, make_stages
-from megalite.core.sharding import declarations
+from megalite.core.sharding import find_params
 from megalite.core.units import Model, Objective, Unit, unit_names
 from megalite.data.builder import describe_data
 from megalite.streams import print_line
@@ -78,5 +78,5 @@ def _build_model(job: ResolvedJob, recipe: Recipe, rank: int) -> tuple[Model, Ob
 
 
 def _parameter_count(units: list[Unit]) -> int:
-    specs = {spec for own in declarations(list(zip(unit_names(units), units, strict=True))) for _, _, spec in own}
+    specs = {spec for own in find_params(list(zip(unit_names(units), units, strict=True))) for _, _, spec in own}
     return sum(spec.box.numel for spec in specs)

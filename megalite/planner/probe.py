@@ -10,7 +10,7 @@ from megalite.config.job import Config
 from megalite.config.parallel import ComputeConfig, ParallelConfig
 from megalite.core.pipeline.schedules import ActionType, B, F, W
 from megalite.core.pipeline.stage import Stage
-from megalite.core.sharding import ParamSpec, declarations
+from megalite.core.sharding import ParamSpec, find_params
 from megalite.core.units import Context, Microbatch, Unit, unit_names
 from megalite.core.zero.store import ParameterStore
 from megalite.model.block import Block
@@ -58,13 +58,13 @@ def probe_gpt(config: Config, mpu: MeteredMPU, kernels: MeteredKernels, vocab_si
         head = NextTokenLoss(parts, None if model.untie_embeddings_and_output_weights else gpt.embedding)
         embedding, norm = gpt.units
         specs = _specs(units := [embedding, *blocks.values(), norm, head])
-        store = ParameterStore([units], mpu, kernels.dtype, ParallelConfig(), matmuls=kernels.matmuls)
-        store.reducer.zero()
+        store = ParameterStore([units], mpu, kernels.dtype, ParallelConfig(), gemm=kernels.gemm)
+        store.grad_reducer.zero_grad()
 
         batch, count = _batch(config), torch.ones((), dtype=torch.float64, device=META)
         with meter.reading() as prepared:
             inputs = gpt.prepare(Microbatch(batch, 0), training=True)
-        context = Context(batch=batch, inputs=inputs, mean_count=count, sink=store.reducer)
+        context = Context(batch=batch, inputs=inputs, mean_count=count, sink=store.grad_reducer)
         costs, shared, hidden = {}, prepared.change, None
         for unit in units:
             before = meter.live
@@ -85,7 +85,7 @@ def _run(
     """The three passes, a tensor like the output, and the bytes that are alive between the last two."""
     stage, passes = Stage([unit], store, ComputeConfig()), {}
     stage.begin(training=True)
-    store.gatherer.begin([unit, unit])
+    store.param_gatherer.begin([unit, unit])
     with meter.watching():
         x = None if like is None else torch.empty_like(like)
     with meter.reading() as passes[F]:
@@ -106,7 +106,7 @@ def _run(
 
 
 def _specs(units: Sequence[Unit]) -> dict[Unit, tuple[ParamSpec, ...]]:
-    found = declarations(list(zip(unit_names(units), units, strict=True)))
+    found = find_params(list(zip(unit_names(units), units, strict=True)))
     return {unit: tuple(dict.fromkeys(spec for _, _, spec in own)) for unit, own in zip(units, found, strict=True)}
 
 

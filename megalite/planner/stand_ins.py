@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from megalite.config.job import Config
 from megalite.core.comm import AsyncHandle, Group
 from megalite.core.kernels.backends import Function, Kernels
-from megalite.core.kernels.gemm import Matmuls
+from megalite.core.kernels.gemm import Gemm
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
 from megalite.planner.meter import Meter, bytes_of, signature, tensors_in
@@ -57,7 +57,7 @@ class MeteredKernels(Kernels):
         self._traces: dict[object, _Trace] = {}
         self.fused_attention &= not config.compute.fp64
         self.fused_attention_dropout = self.fused_attention and not config.compute.deterministic_mode
-        self.matmuls = Matmuls(addmm_wgrad=not config.compute.no_gradient_accumulation_fusion)
+        self.gemm = Gemm(addmm_wgrad=not config.compute.no_gradient_accumulation_fusion)
         masks = config.data.reset_attention_mask or config.data.dataloader_inter_document_masking
         asked = config.compute.asks_for_flash_attn
         if asked or not (masks or config.model.window_size):  # with no mask, SDPA's kernel is like flash-attn's

@@ -10,7 +10,7 @@ from megalite.checkpoint.load import load_checkpoint
 from megalite.checkpoint.resume import ResolvedJob
 from megalite.config.flags import flag_name
 from megalite.core.optimizer.lr_scheduler import LRScheduler
-from megalite.core.optimizer.optimizer import MOMENTS
+from megalite.core.optimizer.update_rules import update_rule
 from megalite.core.train_state import TrainState
 from megalite.core.units import Objective
 from megalite.errors import Report, UserError
@@ -47,7 +47,7 @@ def resumes_optimizer(job: ResolvedJob) -> bool:
 def check_optimizer(job: ResolvedJob, report: Report) -> None:
     name = job.config.optimizer.optimizer
     if job.source and resumes_optimizer(job):
-        if not set(MOMENTS[name]) <= set(job.source.checkpoint.states):
+        if not set(update_rule(job.config.optimizer).states) <= set(job.source.checkpoint.states):
             raise UserError(f"the checkpoint has no state for --optimizer {name}; add --no-load-optim or --finetune")
     elif job.resumed and not job.config.run.skip_train:
         report("--no-load-optim: the moments, the loss scale and the learning-rate schedule start afresh")
@@ -110,7 +110,7 @@ def restore(trainer: Trainer, job: ResolvedJob, report: Report) -> None:
         report(f"not in both the checkpoint and the model, so not loaded: {', '.join(unshared)}")
         trainer.initialize_weights()
     if resumes_optimizer(job):
-        states += trainer.optimizer.moments
+        states += trainer.store.optimizer_states
         progress.updates, progress.scheduled_samples = stored.updates, stored.scheduled_samples
         progress.mean_grad_norm, progress.grad_norms_seen = stored.mean_grad_norm, stored.grad_norms_seen
         progress.skipped_in_a_row = stored.skipped_in_a_row

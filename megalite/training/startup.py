@@ -154,7 +154,7 @@ def _describe(trainer: Trainer, kernels: Kernels, report: Report) -> None:
         joined = micro_batch * mpu.dp.size
         report(f"the objective joins {joined} samples; another layout is the same run if micro-batch x DP is {joined}")
     if mpu.dp.index == mpu.cp.index == 0:
-        held = sum(slot.box.numel for bucket in trainer.store.buckets for slot in bucket.slots)
+        held = sum(slot.box.numel for bucket in trainer.store.buckets for slot in bucket.entries)
         place = (mpu.group("row", "tp").index, mpu.pp.index)
         print_line(f" > number of parameters on (tensor, pipeline) model parallel rank {place}: {held}")
 

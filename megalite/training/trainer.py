@@ -19,7 +19,8 @@ from megalite.config.training import OptimizerConfig
 from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
 from megalite.core.optimizer.lr_scheduler import LRScheduler
-from megalite.core.optimizer.optimizer import Optimizer
+from megalite.core.optimizer.optimizer import Optimizer, clip_coefficient
+from megalite.core.optimizer.update_rules import param_group
 from megalite.core.pipeline.executor import Executor
 from megalite.core.pipeline.partition import make_stages
 from megalite.core.pipeline.program import Program, add_communication
@@ -116,8 +117,16 @@ class Trainer:
         self.modifications = modifications(model, objective)
         self.units = [*model.units, objective]
         self.stages, ranks = make_stages(config, self.units), config.pipeline_shape.stage_ranks
-        self.store = ParameterStore(self.stages, mpu, kernels.dtype, config.parallel, ranks, kernels.matmuls)
-        self.optimizer = Optimizer(self.store, config.optimizer, kernels)
+        self.store = ParameterStore(
+            self.stages,
+            mpu,
+            kernels.dtype,
+            config.parallel,
+            ranks,
+            kernels.gemm,
+            functools.partial(param_group, config.optimizer),
+        )
+        self.optimizer = Optimizer(self.store, kernels)
         self.scheduler = LRScheduler.of(config)
         dynamic_scale = config.compute.fp16 and config.optimizer.loss_scale is None
         self.progress = TrainState(loss_scale=LossScale.initial(config.optimizer) if dynamic_scale else None)
@@ -129,7 +138,7 @@ class Trainer:
         }
         tokens = config.run.micro_batch_size * config.data.seq_length // mpu.cp.size
         message_shape = StreamCut(mpu).local_shape(model.hidden_shape or (tokens, config.model.hidden_size))
-        self._executor = Executor(own_stages, len(ranks), self.store.gatherer, mpu, message_shape, kernels.dtype)
+        self._executor = Executor(own_stages, len(ranks), self.store.param_gatherer, mpu, message_shape, kernels.dtype)
         self._program = functools.cache(self._lower)
         self._executor.connect(self._program(1, True))
         self._tallies: dict[Unit, Tensor] = {}  # of the latest step, summed over its microbatches and ranks
@@ -152,12 +161,12 @@ class Trainer:
         return result
 
     def compute_gradients(self, microbatches: Sequence[Microbatch], own_requests: OwnRequests = tuple) -> StepResult:
-        self.store.reducer.zero()
+        self.store.grad_reducer.zero_grad()
         _, own_losses, outcomes = self._run(microbatches, training=True)
-        self.store.reducer.finish()
+        self.store.grad_reducer.finalize_grads()
 
-        count_zeros, own_squares = self.config.logging.log_num_zeros_in_grad, self.optimizer.owned_gradient_squares()
-        own_zeros = self.optimizer.owned_gradient_zeros() if count_zeros else torch.zeros_like(own_squares)
+        count_zeros, own_squares = self.config.logging.log_num_zeros_in_grad, self.optimizer.local_grad_squares()
+        own_zeros = self.optimizer.local_grad_zeros() if count_zeros else torch.zeros_like(own_squares)
         own, tallies = torch.stack([own_squares, own_zeros, *own_losses]), self._own_tallies(outcomes, own_squares)
         pending = own_requests()
         votes = [
@@ -191,7 +200,9 @@ class Trainer:
             progress.skipped_in_a_row = 0
             rates = self.scheduler.at(progress.scheduled_samples)
             with self.mpu.timer.range("optimizer"):
-                self.optimizer.step(progress.updates, rates, result.grad_norm, self.loss_scale)
+                self.optimizer.step(
+                    progress.updates, rates, clip_coefficient(result.grad_norm, config.clip_grad) / self.loss_scale
+                )
             for unit in filter(self._tallies.__contains__, self.store.units):
                 unit.adjust(self._tallies[unit])
             progress.scheduled_samples += batch
@@ -213,7 +224,7 @@ class Trainer:
         return {name: total / count for name, total in zip(self._loss_names, sums, strict=True)}
 
     def weight_norm(self) -> float:
-        return math.sqrt(self.mpu.world.all_reduce(self.optimizer.owned_weight_squares()).wait().item())
+        return math.sqrt(self.mpu.world.all_reduce(self.optimizer.local_weight_squares()).wait().item())
 
     def check_weights(self) -> None:
         self.store.check_replicas(self.progress.iteration)
@@ -221,7 +232,7 @@ class Trainer:
     def save(self, saver: CheckpointSaver, data_record: dict[str, Any] | None) -> None:
         saver.start(
             self.progress,
-            optimizer_states=self.optimizer.moments,
+            optimizer_states=self.store.optimizer_states,
             schedule=asdict(self.scheduler),
             modifications=self.modifications,
             data=data_record,
@@ -239,15 +250,15 @@ class Trainer:
                 inputs=self.model.prepare(microbatches[number], training),
                 mean_count=mean_count,
                 loss_gradient=self.loss_scale / loss_count,
-                sink=self.store.reducer if training else None,
+                sink=self.store.grad_reducer if training else None,
             )
 
         if training and self._needs_rehearsal:
             # Stages would otherwise compile one after another, and a deep pipeline would outlast the timeout.
             self._needs_rehearsal = False
             self._executor.rehearse(context(0))
-            self.store.reducer.finish()
-            self.store.reducer.zero()
+            self.store.grad_reducer.finalize_grads()
+            self.store.grad_reducer.zero_grad()
         outcomes = self._executor.run(self._program(len(microbatches), training), context)
         by_name = (
             [x for unit, x, _ in outcomes if unit.loss_name == name and x is not None] for name in self._loss_names

@@ -14,7 +14,7 @@ from megalite.config.job import Config
 from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
 from megalite.core.train_state import LossScale
-from megalite.core.zero.store import first_bad_weight
+from megalite.core.zero.replica_check import first_bad_weight
 from megalite.streams import print_line
 from megalite.training.recipe import Recipe
 from megalite.training.startup import Session, start
@@ -55,7 +55,7 @@ def check_precision(config: Config, recipe: Recipe, mpu: MPU, ledger: Ledger) ->
         exact.trainer.update(expected)
         for session, result in zip(rounded, results, strict=True):
             _update_with(gradients, expected, session, result)
-        problem = first_bad_weight(spread.trainer.store, mpu.world) or results[0].fault
+        problem = first_bad_weight(spread.trainer.store.buckets, mpu.world) or results[0].fault
         check = f"{config.compute.precision} copies of a weight"
         ledger.add(check, 0, math.inf if problem else 0, problem or "", shared=True)
         if not ledger.settle(f"Step {number}"):
@@ -107,7 +107,7 @@ def _judge_updates(
     trainer, weights = rounded[0].trainer, whole_tensors(exact, "weight")
     config, mpu = trainer.config, trainer.mpu
     # A router's bias follows counts of tokens, and no gradient.
-    trained = [not spec.adjusted for spec in trainer.store.specs.values()]
+    trained = [spec.kind != "statistic" for spec in trainer.store.specs.values()]
     squares = mpu.world.all_reduce(_squares(weights, rounded, "weight").to(mpu.device)).wait().cpu()
     ours, usual, size = squares[:, trained].sum(1)
     moved = torch.stack([(weights[name] - start).square().sum() for name, start in initial.items()])[trained].sum()

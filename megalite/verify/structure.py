@@ -17,7 +17,7 @@ from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
 from megalite.core.sharding import LocalShard
 from megalite.core.units import Unit
-from megalite.core.zero.store import first_bad_weight
+from megalite.core.zero.replica_check import first_bad_weight
 from megalite.streams import print_line
 from megalite.training import restore as checkpointing
 from megalite.training.recipe import Recipe
@@ -95,7 +95,7 @@ class _Comparison:
     def resharding(self, scratch: str | None) -> bool:
         """The layout saves and one process loads; then the reverse."""
         world, when = self._spread.trainer.mpu.world, "After the last step"
-        problem = first_bad_weight(self._store, world)
+        problem = first_bad_weight(self._store.buckets, world)
         self._ledger.add("copies of a weight", 0, math.inf if problem else 0, problem or "", shared=True)
         if not self._ledger.settle(when):
             return False
@@ -109,7 +109,7 @@ class _Comparison:
                     job, trainer = _job(saver, save=f"{folder}/{name}", async_save=False), saver.trainer
                     trainer.save(CheckpointSaver(job, trainer.store, trainer.mpu.world, _unsaid), None)
                 world.barrier()
-                states = ("weight", *loader.trainer.optimizer.moments)
+                states = ("weight", *loader.trainer.store.optimizer_states)
                 for piece in (piece for state in states for piece in loader.trainer.store.local_shards(state)):
                     piece.values.fill_(torch.nan)
                 checkpointing.restore(loader.trainer, _job(loader, load=f"{folder}/{name}"), _unsaid)

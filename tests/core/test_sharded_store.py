@@ -3,14 +3,14 @@
 import pytest
 
 from megalite.config.parallel import ParallelConfig
-from megalite.core.zero.policy import Candidate, place
+from megalite.core.zero.store import BucketInfo, choose_policies
 
-BUCKETS = [Candidate(100, True, False)] * 10 + [Candidate(3, False, False)]
+BUCKETS = [BucketInfo(100, True, False)] * 10 + [BucketInfo(3, False, False)]
 
 
 def shares(**flags):
-    placements = place(BUCKETS, ParallelConfig(**flags))
-    columns = [[p.stage == 3 for p in placements], *list(zip(*placements, strict=True))[1:]]
+    placements = choose_policies(BUCKETS, ParallelConfig(**flags))
+    columns = [[p.zero_stage == 3 for p in placements], *list(zip(*placements, strict=True))[1:]]
     return [sum(column[:10]) / 10 for column in columns]
 
 
@@ -27,8 +27,8 @@ def test_a_tied_bucket_is_placed_alike_whatever_else_its_stage_holds(fraction):
     fractions = dict.fromkeys(
         ["shard_param_fraction", "optimizer_offload_fraction", "param_offload_fraction"], fraction
     )
-    config, tied = ParallelConfig(zero_stage=3, optimizer_cpu_offload=True, **fractions), Candidate(500, True, True)
-    assert place([tied, *BUCKETS], config)[0] == place([*BUCKETS[:2], tied], config)[-1]
+    config, tied = ParallelConfig(zero_stage=3, optimizer_cpu_offload=True, **fractions), BucketInfo(500, True, True)
+    assert choose_policies([tied, *BUCKETS], config)[0] == choose_policies([*BUCKETS[:2], tied], config)[-1]
 
 
 def watch_a_step(mpu, job):

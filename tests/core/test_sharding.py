@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from megalite.core.layout import Layout
-from megalite.core.sharding import Box, boxes_of_range, declarations
+from megalite.core.sharding import Box, boxes_of_range, find_params
 from megalite.errors import UserError
 
 
@@ -14,12 +14,12 @@ def test_ranks_are_in_megatrons_order():
     layout = Layout(pp=2, dp=3, tp=2)
     for pp, dp, tp in itertools.product(range(2), range(3), range(2)):
         place = layout.coordinates(tp + 2 * (dp + 3 * pp))
-        assert (place["pp"], place["shard"], place["tp"]) == (pp, dp, tp)
+        assert (place["pp"], place["dp_shard"], place["tp"]) == (pp, dp, tp)
     assert [layout.peers(rank, ["dp"]) for rank in (2, 5, 6)] == [(0, 2, 4), (1, 3, 5), (6, 8, 10)]
 
 
 def test_an_optimizer_instance_is_a_run_of_neighbouring_ranks():
-    assert Layout(dp=4, tp=2, dp_replicate=2).peers(5, ["shard", "tp"]) == (4, 5, 6, 7)
+    assert Layout(dp=4, tp=2, dp_replicate=2).peers(5, ["dp_shard", "tp"]) == (4, 5, 6, 7)
 
 
 def test_experts_divide_the_ranks_of_a_stage_in_megatrons_order():
@@ -40,7 +40,7 @@ def test_boxes_tile_every_flat_range_in_order(shape):
 def test_parameters_are_tied_by_identity_and_never_by_name():
     first, second = nn.Linear(2, 2), nn.Linear(2, 2)
     with pytest.raises(UserError, match=r"two parameters are called same\.weight"):
-        declarations([("same", first), ("same", second)])
+        find_params([("same", first), ("same", second)])
     second.weight = first.weight
-    names = [[spec.name for _, _, spec in found] for found in declarations([("a", first), ("b", second)])]
+    names = [[spec.name for _, _, spec in found] for found in find_params([("a", first), ("b", second)])]
     assert names == [["a.weight", "a.bias"], ["a.weight", "b.bias"]]

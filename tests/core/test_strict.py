@@ -5,13 +5,13 @@ import torch
 
 from megalite.core.comm_sanitizer import HazardError
 from megalite.core.layout import Layout
-from megalite.core.zero.offload import HostLink
+from megalite.core.zero.offload import OffloadStreams
 from tests.support.ranks import run_ranks
 
 
 def read_too_early(mpu):
     gathered, target = torch.zeros(4), torch.zeros(2)
-    pending = [mpu.pp.all_gather(torch.ones(2), out=gathered), HostLink(mpu).upload(torch.ones(2), target)]
+    pending = [mpu.pp.all_gather(torch.ones(2), out=gathered), OffloadStreams(mpu).upload(torch.ones(2), target)]
     early = [gathered.isnan().all().item(), target.isnan().all().item()]
     for each in pending:
         each.wait()

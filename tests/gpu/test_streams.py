@@ -7,7 +7,7 @@ import torch
 
 from megalite.checkpoint.save import Snapshot, owned_parts
 from megalite.core.comm import AsyncHandle
-from megalite.core.zero.offload import Transfer, pinned_zeros
+from megalite.core.zero.offload import CopyHandle, pinned_zeros
 from megalite.errors import UserError
 from tests.null_gpu import Machine, sanitizing, tracing
 from tests.support.jobs import CP2, EP2, EXPERTS, GRID, OVERLAP, PP2, SP, TP2
@@ -111,7 +111,7 @@ def under_the_sanitizer(mpu, job, plant):
 
 
 def forget_to_wait_for_copies():
-    Transfer.wait = lambda transfer: None
+    CopyHandle.wait = lambda transfer: None
 
 
 def forget_to_wait_for_collectives():
@@ -160,7 +160,7 @@ def pinned_and_needed(mpu, job):
     with tracing() as at_start:
         session = job.start(mpu, quiet=True)
     store = session.trainer.store
-    on_host = [bucket for bucket in store.buckets if bucket.placement.host_optimizer]
+    on_host = [bucket for bucket in store.buckets if bucket.policy.offload_optimizer]
     parts = owned_parts(store, ["weight", "exp_avg", "exp_avg_sq"])
     with tracing() as for_a_save:
         copies = Snapshot(parts).take(parts, mpu.device)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megalite.core import mappings
-from megalite.core.zero.buckets import WeightBuffer
+from megalite.core.zero.buckets import ParamBuffer
 from tests.support.jobs import (
     GRID,
     OVERLAP,
@@ -178,7 +178,7 @@ def no_sum_over_the_tie(mpu):
 
 
 def no_gather(mpu):
-    WeightBuffer.start_gather = lambda buffer: None
+    ParamBuffer.start_all_gather = lambda buffer: None
 
 
 @pytest.mark.parametrize(

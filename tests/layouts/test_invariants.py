@@ -117,10 +117,10 @@ def step_with_constant_gradients(mpu, job, value):
     session = job.start(mpu)
     trainer, store = session.trainer, session.trainer.store
     set_weights(store, untidy_values)
-    store.reducer.zero()
+    store.grad_reducer.zero_grad()
     for piece in store.local_shards("gradient"):
         piece.values.fill_(value)
-    squares = mpu.world.all_reduce(trainer.optimizer.owned_gradient_squares()).wait().item()
+    squares = mpu.world.all_reduce(trainer.optimizer.local_grad_squares()).wait().item()
     trainer.update(
         StepResult(samples=12, losses={}, figures={}, grad_norm=math.sqrt(squares), grad_zeros=None, fault=None)
     )

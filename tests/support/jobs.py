@@ -164,7 +164,7 @@ def _record_steps(mpu, job, untidy, before):
         step["gradients"] = snapshot(store.local_shards("gradient"), trainer.loss_scale)
         step["read"] = [piece for pieces in read.values() for piece in pieces]
         trainer.update(result)
-        step["moments"] = snapshot(store.local_shards(trainer.optimizer.moments[0]))
+        step["moments"] = snapshot(store.local_shards(trainer.store.optimizer_states[0]))
         steps.append(step | {"weights": snapshot(store.local_shards("weight"))})
     if config.run.exit_interval:
         session.save()
@@ -234,7 +234,7 @@ def check(job, layout="", dp=1):
 def saved_bytes(mpu, job):
     """What a second block adds to what is alive after the forward pass."""
     session, saved, sizes = job.start(mpu), [], []
-    weights = {bucket.weights.whole.data_ptr() for bucket in session.trainer.store.buckets}
+    weights = {bucket.params.full.data_ptr() for bucket in session.trainer.store.buckets}
     for unit in session.trainer.units[1:3]:
         unit.register_forward_hook(lambda *_: sizes.append(sum({x.data_ptr(): x.nbytes() for x in saved}.values())))
 

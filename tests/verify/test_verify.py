@@ -16,7 +16,7 @@ from megalite.core.kernels import pointwise
 from megalite.core.optimizer.optimizer import Optimizer
 from megalite.core.sharding import ParamSpec
 from megalite.core.zero.buckets import Bucket
-from megalite.core.zero.grad_reduce import Reducer
+from megalite.core.zero.grad_reduce import GradReducer
 from megalite.data.dataloader import BatchLoader
 from tests.support.commands import REPOSITORY, run, torchrun
 from tests.support.jobs import CP2, EP2, EXPERTS, GRID, OVERLAP, PP2, SHARDED, SP, TP2
@@ -136,7 +136,7 @@ def after(monkeypatch, owner, method, effect):
 
 
 def bucket_of(buckets, name):
-    return next(bucket for bucket in buckets if name in [slot.spec.name for slot in bucket.slots])
+    return next(bucket for bucket in buckets if name in [slot.spec.name for slot in bucket.entries])
 
 
 def a_gather_whose_backward_slices(monkeypatch):
@@ -146,9 +146,9 @@ def a_gather_whose_backward_slices(monkeypatch):
 
 def a_tied_embedding_cut_at_different_offsets(monkeypatch):
     def shift(bucket, *_):
-        if bucket.tie.index == 1:
-            [slot] = bucket.slots = [dataclasses.replace(bucket.slots[0], offset=20)]
-            bucket.parameters[slot.spec].data = slot.view(bucket.weights.whole)
+        if bucket.tied_group.index == 1:
+            [slot] = bucket.entries = [dataclasses.replace(bucket.entries[0], offset=20)]
+            bucket.parameters[slot.spec].data = slot.view(bucket.params.full)
 
     after(monkeypatch, Bucket, "__init__", shift)
 
@@ -165,17 +165,17 @@ def a_gradient_scaled_by_a_group_size(monkeypatch):
         bucket = bucket_of(reducer._buckets, "embedding.position_embeddings.weight")
         bucket.grads.shard.mul_(bucket.replicas.size)
 
-    after(monkeypatch, Reducer, "finish", scale)
+    after(monkeypatch, GradReducer, "finalize_grads", scale)
 
 
 def a_stale_prefetched_weight(monkeypatch):
     original = Optimizer.step
 
     def step(optimizer, *args):
-        weights = bucket_of(optimizer.store.buckets, "decoder.layers.1.mlp.linear_fc1.weight").weights
-        if weights.temporary:
-            weights.start_gather()
-            weights.publish = lambda: None
+        weights = bucket_of(optimizer.store.buckets, "decoder.layers.1.mlp.linear_fc1.weight").params
+        if weights.reshard_after_use:
+            weights.start_all_gather()
+            weights.copy_main_to_model = lambda: None
         original(optimizer, *args)
 
     monkeypatch.setattr(Optimizer, "step", step)

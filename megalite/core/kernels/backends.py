@@ -40,7 +40,7 @@ class Kernels:
 
         packages = Packages(device)
         self._choose_attention(packages)
-        self.matmuls = self._choose_matmuls(packages)
+        self.gemm = self._choose_matmuls(packages)
         # apex computes in fp32, whatever it is given.
         self.apex_norms = None if config.fp64 or config.no_persist_layer_norm else packages.apex_norms()
         self.apex_adam = None if config.fp64 or config.no_fused_adam else packages.apex_adam()
@@ -71,9 +71,9 @@ class Kernels:
         # Fused kernels take no dropout mask. They draw their own, which then depends on the layout.
         self.fused_attention_dropout = self.fused_attention and on_gpu and not config.deterministic_mode
 
-    def _choose_matmuls(self, packages: Packages) -> matmul.Matmuls:
+    def _choose_matmuls(self, packages: Packages) -> matmul.Gemm:
         fuses_wgrad = self.dtype.itemsize == 2 and not self.config.no_gradient_accumulation_fusion
-        return matmul.Matmuls(
+        return matmul.Gemm(
             apex_wgrad=packages.apex_wgrad() if fuses_wgrad else None,
             addmm_wgrad=fuses_wgrad and matmul.has_addmm_wgrad(self.dtype, self.device),
             grouped_mm=not self.config.no_moe_grouped_gemm and matmul.has_grouped_mm(self.dtype, self.device),
@@ -85,12 +85,12 @@ class Kernels:
         attention = "matmuls" if not fused else "flash-attn" if self.flash_attn else "SDPA"
         pointwise = "compiled" if self.compiled else "uncompiled"
         norms = "by apex" if self.apex_norms else pointwise
-        wgrad = "by apex" if self.matmuls.apex_wgrad else "by addmm" if self.matmuls.addmm_wgrad else "unfused"
+        wgrad = "by apex" if self.gemm.apex_wgrad else "by addmm" if self.gemm.addmm_wgrad else "unfused"
         adam = "unfused" if self.config.no_fused_adam else "by apex" if self.apex_adam else "by torch"
         parts = [f"attention by {attention}", f"norms {norms}", f"other pointwise work {pointwise}"]
         parts += [f"weight gradients {wgrad}", f"Adam {adam}"]
         if experts:
-            parts.append("experts by grouped_mm" if self.matmuls.grouped_mm else "experts one by one")
+            parts.append("experts by grouped_mm" if self.gemm.grouped_mm else "experts one by one")
         if self.tf32:
             parts.append("fp32 matmuls in TF32")
         return ", ".join(parts)

@@ -52,7 +52,7 @@ def set_cuda_precision(*, tf32: bool | None) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Matmuls:
+class Gemm:
     """The products that have an optional kernel. By default they use none."""
 
     apex_wgrad: ModuleType | None = None

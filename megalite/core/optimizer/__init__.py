@@ -1,1 +1,1 @@
-"""Parameters in flat buckets: their gradients, their reduction and their update."""
+"""The optimizer step on main weights: parameter groups, update rules, clipping and the learning-rate schedule."""

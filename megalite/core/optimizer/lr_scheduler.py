@@ -1,4 +1,4 @@
-"""The learning rate and the weight decay, as functions of the samples that updates have used."""
+"""Learning-rate and weight-decay schedules, as in Megatron's OptimizerParamScheduler: functions of samples seen."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -45,7 +45,8 @@ class LRScheduler:
 
     @classmethod
     def of(cls, config: Config) -> "LRScheduler":
-        flags, batch = config.schedule, config.global_batch_size
+        flags = config.schedule
+        batch = config.global_batch_size
         decay = flags.lr_decay_samples or (flags.lr_decay_iters or 0) * batch or config.train_samples
         warmup = flags.lr_warmup_samples or flags.lr_warmup_iters * batch or (flags.lr_warmup_fraction or 0) * decay
         if warmup >= decay:
@@ -78,7 +79,9 @@ class LRScheduler:
         end = self.lr_decay_samples
         if self.lr_decay_style == "WSD":
             return end - self.lr_wsd_decay_samples, end
-        return end if self.lr_decay_style == "constant" else self.lr_warmup_samples, end
+        if self.lr_decay_style == "constant":
+            return end, end
+        return self.lr_warmup_samples, end
 
     def at(self, samples: int) -> Rates:
         decoupled = self
@@ -88,11 +91,11 @@ class LRScheduler:
         return Rates(self._lr(samples), decoupled._lr(samples), self._weight_decay(samples))
 
     def changes_from(self, stored: Mapping[str, Any]) -> list[str]:
-        """Those that matter, in words."""
-        idle = {"weight_decay_incr_samples"} if self.weight_decay_incr_style == "constant" else set()
+        """Describe the fields that differ from a checkpoint's and have an effect."""
+        unused = {"weight_decay_incr_samples"} if self.weight_decay_incr_style == "constant" else set()
         if self.lr_decay_style != "WSD":
-            idle |= {"lr_wsd_decay_samples", "lr_wsd_decay_style"}
-        given = {name: getattr(self, name) for name in stored if name not in idle}
+            unused |= {"lr_wsd_decay_samples", "lr_wsd_decay_style"}
+        given = {name: getattr(self, name) for name in stored if name not in unused}
         return [f"{flag_name(name)} {stored[name]} -> {now}" for name, now in given.items() if stored[name] != now]
 
     def _weight_decay(self, samples: int) -> float:
@@ -102,7 +105,9 @@ class LRScheduler:
         return self.end_weight_decay + left * (self.start_weight_decay - self.end_weight_decay)
 
     def _lr(self, samples: int) -> float:
-        warmup, end, style = self.lr_warmup_samples, self.lr_decay_samples, self.lr_decay_style
+        warmup = self.lr_warmup_samples
+        end = self.lr_decay_samples
+        style = self.lr_decay_style
         if warmup > 0 and samples <= warmup:
             return self.lr_warmup_init + (self.lr - self.lr_warmup_init) * samples / warmup
         if style == "constant":

@@ -1,101 +1,152 @@
-"""In-place optimizer updates of flat tensors. The gradients may be overwritten."""
+"""Update rules (AdamW and SGD), and the parameter groups that say which rule and settings a parameter gets."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from megalite.config.training import OptimizerConfig
 from megalite.core.kernels.backends import Kernels
+from megalite.core.sharding import ParamSpec
 
 _APEX_CHUNK = 2048 * 32  # elements for each thread block, as apex's own FusedAdam has it
 
 
-class Settings(NamedTuple):
-    config: OptimizerConfig
-    step: int  # counted from 1
-    lr: float
-    weight_decay: float
-    unscale: float  # multiplies the gradients
-
-
-class AdamState(NamedTuple):
-    """Lists of the same length, on one device."""
+class UpdateTensors(NamedTuple):
+    """Flat shards on one device, one for each bucket, in at least fp32. A rule may overwrite the gradients."""
 
     weights: list[Tensor]
     grads: list[Tensor]
-    first_moments: list[Tensor]
-    second_moments: list[Tensor]
+    states: Mapping[str, list[Tensor]]
 
 
-def adamw(state: AdamState, settings: Settings, kernels: Kernels) -> None:
-    offloaded = state.weights[0].device != kernels.device
-    if kernels.config.no_fused_adam:
-        _plain_adamw(state, settings)
-    elif kernels.apex_adam and not offloaded:
-        kernels.ran.add("apex Adam")
-        _apex_adamw(state, settings, kernels.apex_adam)
-    else:
-        kernels.ran.add("fused Adam")
-        _fused_adamw(state, settings)
+class StepSettings(NamedTuple):
+    step: int  # counted from 1
+    lr: float
+    weight_decay: float
+    grad_scale: float  # multiplies the gradients: it clips them and undoes the loss scale
 
 
-def _plain_adamw(state: AdamState, settings: Settings) -> None:
-    config, step, lr, weight_decay, unscale = settings
-    beta1, beta2 = config.adam_beta1, config.adam_beta2
-    for weight, grad, first, second in zip(*state, strict=True):
-        grad.mul_(unscale)
-        first.lerp_(grad, 1 - beta1)
-        second.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        denominator = (second / (1 - beta2**step)).sqrt_().add_(config.adam_eps)
-        weight.mul_(1 - lr * weight_decay)
-        weight.addcdiv_(first, denominator, value=-lr / (1 - beta1**step))
+class UpdateRule(Protocol):
+    """Must be hashable. Its `states` start as zeros, and are sharded, offloaded and checkpointed like main weights."""
+
+    @property
+    def states(self) -> tuple[str, ...]: ...
+
+    def update(self, tensors: UpdateTensors, settings: StepSettings, kernels: Kernels) -> None: ...
 
 
-def _apex_adamw(state: AdamState, settings: Settings, apex: ModuleType) -> None:
-    config, step, lr, weight_decay, unscale = settings
-    beta1, beta2, eps = config.adam_beta1, config.adam_beta2, config.adam_eps
-    if unscale != 1:
-        torch._foreach_mul_(state.grads, unscale)
-    overflow = torch.zeros(1, dtype=torch.int32, device=state.weights[0].device)
-    tensors = [state.grads, state.weights, state.first_moments, state.second_moments]
-    decoupled_decay = bias_correction = 1
-    apex.multi_tensor_adam(
-        _APEX_CHUNK, overflow, tensors, lr, beta1, beta2, eps, step, decoupled_decay, bias_correction, weight_decay
-    )
+@dataclass(frozen=True)
+class ParamGroup:
+    """Parameters of different groups never share a bucket."""
+
+    rule: UpdateRule
+    weight_decay: bool
+    decoupled_lr: bool  # whether --decoupled-lr applies
 
 
-def _fused_adamw(state: AdamState, settings: Settings) -> None:
-    config, step, lr, weight_decay, unscale = settings
-    device, grad_scale = state.weights[0].device, None
-    # The kernel scales on the way, but by an fp32 number, which is too coarse for fp64.
-    if unscale != 1 and state.weights[0].dtype == torch.float32:
-        grad_scale = torch.full((), 1 / unscale, dtype=torch.float32, device=device)
-    elif unscale != 1:
-        torch._foreach_mul_(state.grads, unscale)
-    steps = [torch.full((), step, dtype=torch.float32, device=device)] * len(state.weights)
-    torch._fused_adamw_(
-        state.weights,
-        state.grads,
-        state.first_moments,
-        state.second_moments,
-        [],
-        steps,
-        lr=lr,
-        beta1=config.adam_beta1,
-        beta2=config.adam_beta2,
-        weight_decay=weight_decay,
-        eps=config.adam_eps,
-        amsgrad=False,
-        maximize=False,
-        grad_scale=grad_scale,
-    )
+class _NoUpdate:
+    states = ()
+
+    def update(self, tensors: UpdateTensors, settings: StepSettings, kernels: Kernels) -> None:
+        pass
 
 
-def sgd(weights: list[Tensor], grads: list[Tensor], momenta: list[Tensor], settings: Settings) -> None:
-    """As torch's and Megatron's: the decay joins the gradient, before the momentum."""
-    torch._foreach_mul_(momenta, settings.config.sgd_momentum)
-    torch._foreach_add_(momenta, grads, alpha=settings.unscale)
-    torch._foreach_add_(momenta, weights, alpha=settings.weight_decay)
-    torch._foreach_add_(weights, momenta, alpha=-settings.lr)
+NOT_TRAINED = ParamGroup(_NoUpdate(), weight_decay=False, decoupled_lr=False)  # for inference: no optimizer state
+
+
+def param_group(config: OptimizerConfig, spec: ParamSpec) -> ParamGroup:
+    weight_decay = spec.is_large if spec.weight_decay is None else spec.weight_decay
+    return ParamGroup(update_rule(config), weight_decay, decoupled_lr=spec.kind == "embedding")
+
+
+def update_rule(config: OptimizerConfig) -> UpdateRule:
+    if config.optimizer == "sgd":
+        return SGD(config.sgd_momentum)
+    return AdamW(config.adam_beta1, config.adam_beta2, config.adam_eps)
+
+
+@dataclass(frozen=True)
+class SGD:
+    """As in torch and Megatron, the weight decay joins the gradient before the momentum."""
+
+    momentum: float
+    states = ("momentum",)
+
+    def update(self, tensors: UpdateTensors, settings: StepSettings, kernels: Kernels) -> None:
+        momenta = tensors.states["momentum"]
+        torch._foreach_mul_(momenta, self.momentum)
+        torch._foreach_add_(momenta, tensors.grads, alpha=settings.grad_scale)
+        torch._foreach_add_(momenta, tensors.weights, alpha=settings.weight_decay)
+        torch._foreach_add_(tensors.weights, momenta, alpha=-settings.lr)
+
+
+@dataclass(frozen=True)
+class AdamW:
+    """Adam with decoupled weight decay (Loshchilov and Hutter, arXiv 1711.05101)."""
+
+    beta1: float
+    beta2: float
+    eps: float
+    states = ("exp_avg", "exp_avg_sq")
+
+    def update(self, tensors: UpdateTensors, settings: StepSettings, kernels: Kernels) -> None:
+        offloaded = tensors.weights[0].device != kernels.device
+        if kernels.config.no_fused_adam:
+            self._plain(tensors, settings)
+        elif kernels.apex_adam and not offloaded:
+            kernels.ran.add("apex Adam")
+            self._apex(tensors, settings, kernels.apex_adam)
+        else:
+            kernels.ran.add("fused Adam")
+            self._torch_fused(tensors, settings)
+
+    def _plain(self, tensors: UpdateTensors, settings: StepSettings) -> None:
+        step, lr, weight_decay, grad_scale = settings
+        lists = (tensors.weights, tensors.grads, tensors.states["exp_avg"], tensors.states["exp_avg_sq"])
+        for weight, grad, exp_avg, exp_avg_sq in zip(*lists, strict=True):
+            grad.mul_(grad_scale)
+            exp_avg.lerp_(grad, 1 - self.beta1)
+            exp_avg_sq.mul_(self.beta2).addcmul_(grad, grad, value=1 - self.beta2)
+            denominator = (exp_avg_sq / (1 - self.beta2**step)).sqrt_().add_(self.eps)
+            weight.mul_(1 - lr * weight_decay)
+            weight.addcdiv_(exp_avg, denominator, value=-lr / (1 - self.beta1**step))
+
+    def _apex(self, tensors: UpdateTensors, settings: StepSettings, apex: ModuleType) -> None:
+        step, lr, weight_decay, grad_scale = settings
+        if grad_scale != 1:
+            torch._foreach_mul_(tensors.grads, grad_scale)
+        overflow = torch.zeros(1, dtype=torch.int32, device=tensors.weights[0].device)
+        lists = [tensors.grads, tensors.weights, tensors.states["exp_avg"], tensors.states["exp_avg_sq"]]
+        adamw_mode = bias_correction = 1
+        hyperparameters = (lr, self.beta1, self.beta2, self.eps, step, adamw_mode, bias_correction, weight_decay)
+        apex.multi_tensor_adam(_APEX_CHUNK, overflow, lists, *hyperparameters)
+
+    def _torch_fused(self, tensors: UpdateTensors, settings: StepSettings) -> None:
+        device = tensors.weights[0].device
+        # The kernel divides the gradients on the way, but by an fp32 number, which is too coarse for fp64.
+        divisor = None
+        if settings.grad_scale != 1 and tensors.weights[0].dtype == torch.float32:
+            divisor = torch.full((), 1 / settings.grad_scale, dtype=torch.float32, device=device)
+        elif settings.grad_scale != 1:
+            torch._foreach_mul_(tensors.grads, settings.grad_scale)
+        step = torch.full((), settings.step, dtype=torch.float32, device=device)
+        torch._fused_adamw_(
+            tensors.weights,
+            tensors.grads,
+            tensors.states["exp_avg"],
+            tensors.states["exp_avg_sq"],
+            [],
+            [step] * len(tensors.weights),
+            lr=settings.lr,
+            beta1=self.beta1,
+            beta2=self.beta2,
+            weight_decay=settings.weight_decay,
+            eps=self.eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=divisor,
+        )

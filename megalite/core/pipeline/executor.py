@@ -11,7 +11,7 @@ from megalite.core.pipeline.program import Program, Receive, Send, producer_of
 from megalite.core.pipeline.schedules import Action, ActionType
 from megalite.core.pipeline.stage import Outcome, Stage
 from megalite.core.units import Context
-from megalite.core.zero.param_gather import Gatherer
+from megalite.core.zero.param_gather import ParamGatherer
 from megalite.errors import UserError
 
 _RANGES = {ActionType.FORWARD: "forward", ActionType.BACKWARD: "backward", ActionType.WGRAD: "weight gradients"}
@@ -24,7 +24,7 @@ class Executor:
         self,
         stages: Mapping[int, Stage],
         stage_count: int,
-        gatherer: Gatherer,
+        gatherer: ParamGatherer,
         mpu: MPU,
         hidden_shape: tuple[int, ...],
         dtype: torch.dtype,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from megalite.config.job import Config
 from megalite.config.model import flops_per_token
-from megalite.core.sharding import declarations
+from megalite.core.sharding import find_params
 from megalite.core.units import Unit
 from megalite.errors import UserError
 
@@ -18,7 +18,7 @@ def make_stages(config: Config, units: Sequence[Unit]) -> list[list[Unit]]:
             f"--context-parallel-size would give {type(unfit[0]).__name__} only some of a sequence's tokens; "
             "drop the flag, or use megalite.split_sequence in it and set cuts_sequences = True"
         )
-    [head] = declarations([("", units[-1])])
+    [head] = find_params([("", units[-1])])
     head_flops = 6 * sum(spec.box.numel for _, _, spec in head)
     layer_flops = flops_per_token(config.model, 0, config.data.seq_length) / config.model.num_layers
 

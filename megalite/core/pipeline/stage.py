@@ -10,7 +10,7 @@ from torch import Tensor
 from megalite.config.parallel import ComputeConfig
 from megalite.core.pipeline.schedules import ActionType
 from megalite.core.units import Context, Tallied, Unit, accumulation_dtype
-from megalite.core.zero.grad_reduce import Deferred
+from megalite.core.zero.grad_reduce import DelayedWgrads
 from megalite.core.zero.store import ParameterStore
 from megalite.errors import UserError
 
@@ -51,12 +51,12 @@ class _Graph:
 
 class Stage:
     def __init__(self, units: Sequence[Unit], store: ParameterStore, config: ComputeConfig) -> None:
-        self._gatherer, self._reducer = store.gatherer, store.reducer
+        self._gatherer, self._reducer = store.param_gatherer, store.grad_reducer
         self._segments = segments_of(units, config)
         self._parameters = {unit: list(unit.parameters()) for unit in units}
         # By microbatch: each segment's graph or input until backward, and then each unit's deferred work.
         self._kept: dict[int, tuple[Context, list[_Graph | Tensor | None]]] = {}
-        self._owed: dict[int, list[tuple[Unit, Deferred]]] = {}
+        self._owed: dict[int, list[tuple[Unit, DelayedWgrads]]] = {}
         self._unchecked = set(units)
         self.probes: list[Probe] = []
 
@@ -87,10 +87,10 @@ class Stage:
             if segment.recomputed and context.training:
                 kept.append(hidden)
             for unit in segment.units:
-                self._gatherer.acquire(unit)
+                self._gatherer.all_gather(unit)
                 # A graph is built even if it is dropped, so that the rerun takes the same kernels to the same bits.
                 graph = self._run(unit, hidden, context)
-                self._gatherer.release(unit)
+                self._gatherer.reshard(unit)
                 hidden = None if graph.output is None else graph.output.detach()
                 if graph.loss is not None or graph.tally is not None:
                     outcomes.append(Outcome(unit, None if graph.loss is None else graph.loss.detach(), graph.tally))
@@ -109,14 +109,14 @@ class Stage:
         for segment in reversed(self._segments):
             graphs = self._graphs(segment, kept.pop(), context)
             for unit in reversed(segment.units):
-                work: Deferred = []
-                with self._reducer.deferring(work if defer else None):
+                work: DelayedWgrads = []
+                with self._reducer.delaying_wgrads(work if defer else None):
                     grad = self._differentiate(graphs.pop(), grad, context)
-                self._gatherer.release(unit)
+                self._gatherer.reshard(unit)
                 if defer:
                     self._owed.setdefault(microbatch, []).append((unit, work))
                 else:
-                    self._reducer.unit_done(unit, last=last)
+                    self._reducer.unit_done(unit, last_microbatch=last)
                 self._probe(microbatch, ActionType.BACKWARD, unit, grad)
         return grad
 
@@ -125,8 +125,8 @@ class Stage:
         """What a backward with `defer` left out."""
         for unit, work in self._owed.pop(microbatch):
             while work:
-                self._reducer(*work.pop(0))
-            self._reducer.unit_done(unit, last=last)
+                self._reducer.accumulate_wgrad(*work.pop(0))
+            self._reducer.unit_done(unit, last_microbatch=last)
 
     def _run(self, unit: Unit, hidden: Tensor | None, context: Context) -> _Graph:
         if hidden is not None:
@@ -148,7 +148,7 @@ class Stage:
         """Acquire a segment's units, once for both the rerun and the backward."""
         graphs: list[_Graph] = []
         for unit in segment.units:
-            self._gatherer.acquire(unit)
+            self._gatherer.all_gather(unit)
             if isinstance(kept, _Graph):
                 return [kept]
             graphs.append(self._run(unit, graphs[-1].output if graphs else kept, context))
@@ -166,7 +166,7 @@ class Stage:
             raise UserError(f"no gradient flows through {type(graph.unit).__name__}, or through the unit after it")
         outputs, output_grads = zip(*roots, strict=True)
         grads = torch.autograd.grad(outputs, leaves, output_grads, allow_unused=True)  # None where the sink took it
-        self._reducer.add(parameters, grads[: len(parameters)])
+        self._reducer.accumulate_grads(parameters, grads[: len(parameters)])
         return None if graph.input is None else grads[-1]
 
     def _probe(self, microbatch: int, direction: ActionType, unit: Unit, *results: Tensor | None) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from megalite.core.comm import Group
 from megalite.core.mappings import all_gather, all_reduce, reduce_scatter
 from megalite.core.mpu import MPU
-from megalite.core.units import Accumulate
+from megalite.core.units import WgradFn
 from megalite.errors import UserError
 
 
@@ -76,7 +76,7 @@ class WeightCut(NamedTuple):
             raise UserError("this layer has no weights yet; call megalite.parallelize(model, mpu) first")
         return self.group.all_gather(weight.detach(), self.dim).wait()
 
-    def scattering(self, accumulate: Accumulate) -> Accumulate:
+    def scattering(self, accumulate: WgradFn) -> WgradFn:
         """From a function that adds to the gathered weight's gradient, one that adds to this rank's part."""
         if self.group.size == 1:
             return accumulate

@@ -57,7 +57,7 @@ class VocabParallelHead(VocabularyTable):
 
     def __init__(self, vocab_size: int, features: int, mpu: MPU, kernels: Kernels, *, std: float, align: int) -> None:
         super().__init__(vocab_size, features, mpu, std=std, align=align)
-        self._matmuls = kernels.matmuls
+        self._matmuls = kernels.gemm
         self._shard_statistics = kernels.region(_shard_statistics)
         self._overwrite_with_gradient = kernels.region(_overwrite_with_gradient)
 
@@ -84,7 +84,9 @@ class VocabParallelHead(VocabularyTable):
             results.extend(self._run_chunk(table, *chunk, total, scale) for chunk in chunks)
 
         with torch.no_grad():
-            context.sink(self.weight, self._cut.scattering(run_chunks))  # sinks defer only during backward
+            context.sink.accumulate_wgrad(
+                self.weight, self._cut.scattering(run_chunks)
+            )  # sinks defer only during backward
         losses, gradients = zip(*results, strict=True)
         return _KnownGradient.apply(x, torch.stack(losses).sum(), torch.cat(gradients), context.loss_gradient)
 

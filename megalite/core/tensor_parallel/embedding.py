@@ -49,7 +49,7 @@ class VocabularyTable(ShardedModule):
         self._stream, self._cut = StreamCut(mpu), WeightCut(mpu.row, -1)
         self._stream.check_features(type(self).__name__, features)
         spec = ParamSpec(
-            shape=(vocab_size, features), splits={"tp": 0, "row": 1}, align=align, std=std, decay=True, decoupled=True
+            shape=(vocab_size, features), sharding={"tp": 0, "row": 1}, align=align, std=std, kind="embedding"
         )
         self.weight = self.declare("weight", spec)
         shard = spec.local_box(mpu)
@@ -75,7 +75,7 @@ class PositionEmbedding(ShardedModule):
     def __init__(self, rows: int, features: int, mpu: MPU, *, std: float) -> None:
         super().__init__(mpu)
         self._stream = StreamCut(mpu)
-        spec = ParamSpec(shape=(rows, features), splits=self._stream.feature_splits(1), std=std, decay=True)
+        spec = ParamSpec(shape=(rows, features), sharding=self._stream.feature_splits(1), std=std, kind="matrix")
         self.weight = self.declare("weight", spec)
 
     def forward(self, ids: Tensor, sink: GradientSink | None = None) -> Tensor:

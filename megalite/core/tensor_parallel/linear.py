@@ -44,7 +44,7 @@ class _GatherAndMultiply(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,), (weight, group, dim, cut, sink) = ctx.saved_tensors, ctx.rest
         matrix, grad = cut.gather(weight).flatten(0, -2), operand(grad)
-        early = None if sink is not None and sink.defers else group.all_gather(x, dim)
+        early = None if sink is not None and sink.delays_wgrad else group.all_gather(x, dim)
         input_grad = group.reduce_scatter(matmul(grad, matrix).to(x.dtype), dim) if ctx.needs_input_grad[0] else None
 
         def accumulate(total: Tensor) -> None:
@@ -100,9 +100,9 @@ class ColumnParallelLinear(_Linear):
         self._stream.check_features("ColumnParallelLinear", inputs)
         rows = (outputs,) if parts == 1 else (parts, outputs)
         splits = {"tp": len(rows) - 1}
-        weight = ParamSpec(shape=(*rows, inputs), splits=splits | {"row": len(rows)}, std=std, decay=True)
+        weight = ParamSpec(shape=(*rows, inputs), sharding=splits | {"row": len(rows)}, std=std, kind="matrix")
         self.weight = self.declare("weight", weight)
-        self.bias = self.declare("bias", ParamSpec(shape=rows, splits=splits)) if bias else None
+        self.bias = self.declare("bias", ParamSpec(kind="vector", shape=rows, sharding=splits)) if bias else None
 
     def product(self, x: Tensor, sink: GradientSink | None) -> Tensor:
         stream, cut = self._stream, WeightCut(self.mpu.row, -1)
@@ -117,10 +117,10 @@ class RowParallelLinear(_Linear):
         if inputs % mpu.tp.size:
             raise UserError(f"RowParallelLinear: {mpu.tp.size} tensor ranks do not divide {inputs} inputs")
         self._stream, self._outputs = StreamCut(mpu), outputs
-        weight = ParamSpec(shape=(outputs, inputs), splits={"row": 0, "tp": 1}, std=std, decay=True)
+        weight = ParamSpec(shape=(outputs, inputs), sharding={"row": 0, "tp": 1}, std=std, kind="matrix")
         self.weight = self.declare("weight", weight)
         splits = self._stream.feature_splits(0)
-        self.bias = self.declare("bias", ParamSpec(shape=(outputs,), splits=splits)) if bias else None
+        self.bias = self.declare("bias", ParamSpec(kind="vector", shape=(outputs,), sharding=splits)) if bias else None
 
     def product(self, x: Tensor, sink: GradientSink | None) -> Tensor:
         if self.mpu.layout.tp_overlap:

@@ -62,8 +62,10 @@ class Norm(ShardedModule):
         self.communicates = bool(splits)
         if splits:
             stream.check_features("Norm", features)
-        self.weight = self.declare("weight", ParamSpec(shape=(features,), splits=splits, mean=1.0 - zero_centered))
-        self.bias = None if rms else self.declare("bias", ParamSpec(shape=(features,), splits=splits))
+        self.weight = self.declare(
+            "weight", ParamSpec(kind="vector", shape=(features,), sharding=splits, mean=1.0 - zero_centered)
+        )
+        self.bias = None if rms else self.declare("bias", ParamSpec(kind="vector", shape=(features,), sharding=splits))
         self._normalize = kernels.region(pointwise.normalize) if kernels else pointwise.normalize
         self._kernels = kernels
 

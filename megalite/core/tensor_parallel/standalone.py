@@ -11,7 +11,7 @@ from megalite.core.comm import Group
 from megalite.core.mappings import all_gather, all_reduce
 from megalite.core.mpu import MPU
 from megalite.core.rng import initialize
-from megalite.core.sharding import ParamSpec, declarations, move_buffers, strip_padding
+from megalite.core.sharding import ParamSpec, find_params, move_buffers, strip_padding
 from megalite.core.tensor_parallel.activations import StreamCut
 from megalite.core.tensor_parallel.embedding import check_ids
 from megalite.core.units import accumulation_dtype
@@ -44,7 +44,7 @@ class ParallelParameters:
                 whole = local.new_zeros(spec.shape)
                 for piece in strip_padding(spec, spec.local_box(mpu), local):
                     whole[piece.box.within(spec.box)] = piece.values
-                tensors[spec.name] = mpu.group(*spec.splits).all_reduce(whole).wait()
+                tensors[spec.name] = mpu.group(*spec.sharding).all_reduce(whole).wait()
         return tensors
 
 
@@ -56,7 +56,7 @@ def parallelize(
     The parallel layers have no weights before this call, so it cannot be forgotten. Torch's own layers keep the first
     rank's weights.
     """
-    [declared] = declarations([("", model)])
+    [declared] = find_params([("", model)])
     parameters = {spec: getattr(module, attribute) for module, attribute, spec in declared}
     if any(spec.values is None and not parameter.is_meta for spec, parameter in parameters.items()):
         raise UserError("this model has been through megalite.parallelize already")

@@ -1,8 +1,8 @@
-"""A flat buffer of parameters that are reduced, updated and gathered together."""
+"""A bucket: flat buffers for parameters that are reduced, updated and all-gathered together."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,201 +11,247 @@ from megalite.core.comm import AsyncHandle, Group
 from megalite.core.comm_sanitizer import poison
 from megalite.core.layout import expand_axes
 from megalite.core.mpu import MPU
-from megalite.core.sharding import Box, LocalShard, ParamSpec, boxes_of_range, strip_padding
+from megalite.core.optimizer.update_rules import ParamGroup
+from megalite.core.sharding import Box, LocalShard, ParamSpec, boxes_of_range, round_up, strip_padding
 from megalite.core.units import accumulation_dtype
-from megalite.core.zero.offload import HostLink, Transfer
-from megalite.core.zero.policy import Placement
+from megalite.core.zero.offload import CopyHandle, OffloadStreams
 
-# A bucket's weights and its gradients. The sharding stages differ only in what of these stays in memory.
-
-
-class WeightBuffer:
-    """`whole` is what units read. `master` is this rank's shard of it, in at least fp32, and is what gets updated."""
-
-    def __init__(self, size: int, dtype: torch.dtype, shards: Group, placement: Placement, link: HostLink) -> None:
-        self._shards, self._link = shards, link
-        self.temporary = placement.stage == 3 and (shards.size > 1 or placement.host_weights)
-        self.whole = torch.zeros(size, dtype=dtype, device=shards.device)
-        self._own_part = shards.shard(self.whole)
-        self._on_device = self._own_part.clone() if self.temporary and not placement.host_weights else self._own_part
-        self._uploads_each_use = placement.host_weights
-        self._beside_master = (
-            link.host_zeros(size // shards.size, dtype) if placement.host_optimizer else self._on_device
-        )
-        self.master = self._beside_master.to(accumulation_dtype(dtype))  # in fp32 and fp64, the very same tensor
-        self.current = True  # whether `whole` has the latest weights, or will after `wait`
-        self._upload: Transfer = Transfer()
-        self._gather: AsyncHandle | None = None
-
-    def synchronize(self) -> None:
-        """Wait until nothing in flight reads or writes the master's memory."""
-        self.wait()
-        self._upload.finish()
-
-    def publish(self) -> None:
-        """Take up a change of the master."""
-        self.synchronize()
-        self.release()
-        if self._beside_master is not self.master:
-            self._beside_master.copy_(self.master)
-        if self._beside_master is not self._on_device and not self._uploads_each_use:
-            self._upload = self._link.upload(self._beside_master, self._on_device)
-        self.current = False
-
-    def start_gather(self) -> None:
-        if self.current:
-            return
-        if self.temporary:
-            self.whole.untyped_storage().resize_(self.whole.nbytes)
-        if self._uploads_each_use:
-            self._upload = self._link.upload(self._beside_master, self._own_part)
-        with self._upload.following():
-            self._gather = self._shards.all_gather(self._on_device, out=self.whole)
-        self.current = True
-
-    def wait(self) -> None:
-        if self._gather is not None:
-            self._upload.wait()
-            self._gather.wait()
-            self._gather = None
-
-    def release(self) -> None:
-        """Free the storage itself: autograd still holds views of it, and finds them filled again in backward."""
-        if self.temporary and self.current:
-            self.wait()
-            if self._shards.sanitizer is not None:
-                poison(self.whole)
-            else:
-                self.whole.untyped_storage().resize_(0)
-            self.current = False
-
-
-class GradientBuffer:
-    """Units add into `whole()`. After the reduction, `shard` is the gradient of the master."""
-
-    def __init__(
-        self, size: int, dtype: torch.dtype, shards: Group, copies: Group, placement: Placement, link: HostLink
-    ) -> None:
-        self._size, self._shards, self._copies, self._link = size, shards, copies, link
-        self.temporary = placement.stage >= 2 and shards.size > 1  # then it is reduced after every microbatch
-        self.resident = torch.zeros(size // shards.size if self.temporary else size, dtype=dtype, device=shards.device)
-        self.shard = self.resident if self.temporary else shards.shard(self.resident)
-        self._whole = None if self.temporary else self.resident
-        self.on_host = link.host_zeros(len(self.shard), dtype) if placement.host_optimizer else None
-        self._reduction: AsyncHandle | None = None
-
-    def whole(self) -> Tensor:
-        if self._whole is None:
-            self._whole = self.shard.new_zeros(self._size)
-        return self._whole
-
-    def start_reduction(self) -> None:
-        """Sum over the ranks that share the master between them or, if it is not sharded, over its copies."""
-        whole = self.whole()
-        if self.temporary:
-            self._whole = None
-        if self._shards.size == 1:
-            self._reduction = self._copies.all_reduce(whole)
-        else:
-            self._reduction = self._shards.reduce_scatter(whole, out=self._shards.shard(whole))
-
-    def finish_reduction(self) -> None:
-        if self._reduction is not None:
-            reduced, self._reduction = self._reduction.wait(), None
-            if self.temporary:
-                self.shard += reduced
-
-    def start_sum_over_instances(self) -> AsyncHandle:
-        """Once a step, after the reductions, so that only shards cross between nodes."""
-        return self._copies.all_reduce(self.shard) if self._shards.size > 1 else AsyncHandle(self.shard)
-
-    def start_download(self) -> Transfer:
-        assert self.on_host is not None
-        return self._link.download(self.shard, self.on_host)
-
-
-# In elements, for parameters and shards. Vector kernels then treat an element alike on every rank that holds it.
+# Of parameters and shards, in elements. Vector kernels then round an element alike on every rank that holds it.
 ALIGNMENT = 128
 
 
+class BucketPolicy(NamedTuple):
+    zero_stage: int = 0  # shards nothing (0), the optimizer state (1), gradients too (2), weights too (3)
+    offload_optimizer: bool = False
+    offload_params: bool = False  # only with ZeRO-3 and `offload_optimizer`
+
+
+class ParamBuffer:
+    """`full` holds the model's weights. `main` is this rank's shard of them in at least fp32, which is updated."""
+
+    def __init__(
+        self, size: int, dtype: torch.dtype, shard_group: Group, policy: BucketPolicy, streams: OffloadStreams
+    ) -> None:
+        self._shard_group = shard_group
+        self._streams = streams
+        self._offloaded = policy.offload_params
+        self.reshard_after_use = policy.zero_stage == 3 and (shard_group.size > 1 or policy.offload_params)
+        self.full = torch.zeros(size, dtype=dtype, device=shard_group.device)
+
+        # The all-gather's input. It needs memory of its own if `full` is freed and there is no copy on the host.
+        self._device_shard = shard_group.shard(self.full)
+        if self.reshard_after_use and not policy.offload_params:
+            self._device_shard = self._device_shard.clone()
+        # The shard in the model's dtype, on the same device as `main`.
+        self._model_shard = self._device_shard
+        if policy.offload_optimizer:
+            self._model_shard = streams.host_zeros(size // shard_group.size, dtype)
+        self.main = self._model_shard.to(accumulation_dtype(dtype))  # in fp32 and fp64, the very same tensor
+
+        self.gathered = True  # whether `full` has the latest weights, or will have after `wait_all_gather`
+        self._upload = CopyHandle()
+        self._all_gather: AsyncHandle | None = None
+
+    def synchronize(self) -> None:
+        """Wait until nothing in flight reads or writes the memory of `main`."""
+        self.wait_all_gather()
+        self._upload.synchronize()
+
+    def copy_main_to_model(self) -> None:
+        """Take up a change of `main`. The other ranks see it after the next all-gather."""
+        self.synchronize()
+        self.reshard()
+        if self._model_shard is not self.main:
+            self._model_shard.copy_(self.main)
+        if self._model_shard is not self._device_shard and not self._offloaded:
+            self._upload = self._streams.upload(self._model_shard, self._device_shard)
+        self.gathered = False
+
+    def start_all_gather(self) -> None:
+        if self.gathered:
+            return
+        if self.reshard_after_use:
+            self.full.untyped_storage().resize_(self.full.nbytes)
+        if self._offloaded:
+            self._upload = self._streams.upload(self._model_shard, self._device_shard)
+        with self._upload.ordering_collectives():
+            self._all_gather = self._shard_group.all_gather(self._device_shard, out=self.full)
+        self.gathered = True
+
+    def wait_all_gather(self) -> None:
+        if self._all_gather is not None:
+            self._upload.wait()
+            self._all_gather.wait()
+            self._all_gather = None
+
+    def reshard(self) -> None:
+        """Under ZeRO-3, free the storage of `full`. Autograd keeps views of it, and finds them refilled in backward."""
+        if not (self.reshard_after_use and self.gathered):
+            return
+        self.wait_all_gather()
+        if self._shard_group.sanitizer is not None:
+            poison(self.full)
+        else:
+            self.full.untyped_storage().resize_(0)
+        self.gathered = False
+
+
+class GradBuffer:
+    """Layers accumulate into `main_grad()`. After the reduction, `shard` is the gradient of `ParamBuffer.main`."""
+
+    def __init__(
+        self,
+        size: int,
+        dtype: torch.dtype,
+        shard_group: Group,
+        shard_replicas: Group,
+        policy: BucketPolicy,
+        streams: OffloadStreams,
+    ) -> None:
+        self._size = size
+        self._shard_group = shard_group
+        self._shard_replicas = shard_replicas
+        self._streams = streams
+        # ZeRO-2 keeps only a shard. The full gradient exists for one microbatch, and is then reduce-scattered.
+        self.reduce_each_microbatch = policy.zero_stage >= 2 and shard_group.size > 1
+        self._main_grad: Tensor | None = None
+        if self.reduce_each_microbatch:
+            self.resident = torch.zeros(size // shard_group.size, dtype=dtype, device=shard_group.device)
+            self.shard = self.resident
+        else:
+            self.resident = torch.zeros(size, dtype=dtype, device=shard_group.device)
+            self.shard = shard_group.shard(self.resident)
+            self._main_grad = self.resident
+        self.host_shard = streams.host_zeros(len(self.shard), dtype) if policy.offload_optimizer else None
+        self._reduction: AsyncHandle | None = None
+
+    def main_grad(self) -> Tensor:
+        if self._main_grad is None:
+            self._main_grad = self.shard.new_zeros(self._size)
+        return self._main_grad
+
+    def start_reduction(self) -> None:
+        """Reduce-scatter the gradient, or all-reduce it if the bucket is not sharded."""
+        main_grad = self.main_grad()
+        if self.reduce_each_microbatch:
+            self._main_grad = None
+        if self._shard_group.size == 1:
+            self._reduction = self._shard_replicas.all_reduce(main_grad)
+        else:
+            self._reduction = self._shard_group.reduce_scatter(main_grad, out=self._shard_group.shard(main_grad))
+
+    def wait_reduction(self) -> None:
+        if self._reduction is None:
+            return
+        reduced = self._reduction.wait()
+        self._reduction = None
+        if self.reduce_each_microbatch:
+            self.shard += reduced
+
+    def start_hsdp_all_reduce(self) -> AsyncHandle:
+        """Sum the shard over "dp_replicate". This comes once a step, so that only shards cross between nodes."""
+        if self._shard_group.size == 1:
+            return AsyncHandle(self.shard)
+        return self._shard_replicas.all_reduce(self.shard)
+
+    def start_download(self) -> CopyHandle:
+        assert self.host_shard is not None
+        return self._streams.download(self.shard, self.host_shard)
+
+
 @dataclass(frozen=True)
-class Slot:
+class BucketEntry:
+    """A parameter's range in a bucket."""
+
     spec: ParamSpec
-    box: Box  # this rank's part of the tensor
+    box: Box  # this rank's TP or EP shard of it
     offset: int
 
     @property
     def end(self) -> int:
-        """Where the next slot may start."""
-        return self.offset + _round_up(self.box.numel, ALIGNMENT)
+        """Where the next entry may start."""
+        return self.offset + round_up(self.box.numel, ALIGNMENT)
 
     def view(self, flat: Tensor) -> Tensor:
         return flat[self.offset : self.offset + self.box.numel].view(self.box.shape)
 
 
 class Bucket:
-    """Parameters with the same replicas and the same optimizer settings. Padding is zero and stays zero.
+    """Parameters of one kind, with the same replicas and the same parameter group. Padding is zero and stays zero.
 
-    A rank *updates* its shard, which `state` covers; with no sharding that is everything. Ranks that update the same
-    shard each *own* a different part of it, which they count in norms and save.
+    A rank *updates* its shard, which `state` covers; without ZeRO that is everything. Ranks that update the same shard
+    each *own* a different part of it, which they count in norms and write to checkpoints.
     """
 
     def __init__(
         self,
         specs: Sequence[ParamSpec],
         mpu: MPU,
-        dtypes: tuple[torch.dtype, torch.dtype],
-        placement: Placement,
-        link: HostLink,
-        tied: bool,
+        *,
+        param_dtype: torch.dtype,
+        grad_dtype: torch.dtype,
+        policy: BucketPolicy,
+        param_group: ParamGroup,
+        streams: OffloadStreams,
+        tied: bool = False,  # whether the first and the last pipeline stage both hold it
     ) -> None:
-        """`dtypes` are those of the weights and of the gradients."""
-        self.decay, self.decoupled, self.placement = specs[0].decay, specs[0].decoupled, placement
+        self.policy = policy
+        self.param_group = param_group
+        self.is_large = specs[0].is_large
         replica_axes = expand_axes(specs[0].replica_axes)
-        shard_axes = replica_axes - {"dp_replicate"} if placement.stage else frozenset()
-        self.replicas, shards = mpu.group(*replica_axes), mpu.zero_group(*shard_axes)
-        self.copies = mpu.zero_group(*replica_axes - shard_axes)  # the replicas that update the same shard
-        self.tie = mpu.embedding_group if tied else mpu.group()  # the stages that hold this bucket, cut alike
+        shard_axes = replica_axes - {"dp_replicate"} if policy.zero_stage else frozenset()
+        shard_group = mpu.zero_group(*shard_axes)
+        self.replicas = mpu.group(*replica_axes)
+        self.shard_replicas = mpu.zero_group(*replica_axes - shard_axes)  # the replicas that update the same shard
+        self.tied_group = mpu.embedding_group if tied else mpu.group()
 
-        self.slots: list[Slot] = []
+        self.entries: list[BucketEntry] = []
+        offset = 0
         for spec in specs:
-            self.slots.append(Slot(spec, spec.local_box(mpu), self.slots[-1].end if self.slots else 0))
-        size = _round_up(self.slots[-1].end, ALIGNMENT * self.replicas.size)
-        self.updated = _part(range(size), shards.index, shards.size)
-        owned = _part(self.updated, self.copies.index, self.copies.size)
-        self.owned = owned if self.tie.index == 0 else range(owned.start, owned.start)
+            self.entries.append(BucketEntry(spec, spec.local_box(mpu), offset))
+            offset = self.entries[-1].end
+        size = round_up(offset, ALIGNMENT * self.replicas.size)
+        self.shard_range = _local_range(range(size), shard_group)
+        self.owned_range = _local_range(self.shard_range, self.shard_replicas)
+        if self.tied_group.index > 0:  # the first stage owns a tied weight
+            self.owned_range = self.owned_range[:0]
 
-        self.weights = WeightBuffer(size, dtypes[0], shards, placement, link)
-        self.parameters = {slot.spec: _parameter(slot.view(self.weights.whole)) for slot in self.slots}
-        self.weights.release()
-        self.grads = GradientBuffer(size, dtypes[1], shards, self.copies, placement, link)
-        self.state = {"weight": self.weights.master}
+        self.params = ParamBuffer(size, param_dtype, shard_group, policy, streams)
+        self.parameters = {entry.spec: _as_parameter(entry.view(self.params.full)) for entry in self.entries}
+        self.params.reshard()
+        self.grads = GradBuffer(size, grad_dtype, shard_group, self.shard_replicas, policy, streams)
+        self.state = {"weight": self.params.main}
+        for name in param_group.rule.states:
+            self.state[name] = torch.zeros_like(self.params.main)
+
+    @property
+    def name(self) -> str:
+        """The same on every rank that holds the bucket."""
+        return self.entries[0].spec.name
 
     def owned_part(self, shard: Tensor) -> Tensor:
-        return shard[self.owned.start - self.updated.start : self.owned.stop - self.updated.start]
+        start = self.owned_range.start - self.shard_range.start
+        return shard[start : start + len(self.owned_range)]
 
     def local_shards(self, shard: Tensor, *, owned_only: bool = False) -> Iterator[LocalShard]:
-        """Name the contents of a tensor that covers the updated range. Padding is left out."""
-        wanted = self.owned if owned_only else self.updated
-        for slot in self.slots:
-            begin, end = max(wanted.start - slot.offset, 0), min(wanted.stop - slot.offset, slot.box.numel)
-            position = slot.offset + begin - self.updated.start
-            for box in boxes_of_range(slot.box, begin, end):
-                yield from strip_padding(slot.spec, box, shard[position : position + box.numel].view(box.shape))
+        """Split a flat tensor that covers `shard_range` into boxes of the parameters, without the padding."""
+        wanted = self.owned_range if owned_only else self.shard_range
+        for entry in self.entries:
+            begin = max(wanted.start - entry.offset, 0)
+            end = min(wanted.stop - entry.offset, entry.box.numel)
+            position = entry.offset + begin - self.shard_range.start
+            for box in boxes_of_range(entry.box, begin, end):
+                yield from strip_padding(entry.spec, box, shard[position : position + box.numel].view(box.shape))
                 position += box.numel
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return multiple * math.ceil(size / multiple)
+def _local_range(full: range, group: Group) -> range:
+    length = len(full) // group.size
+    return full[group.index * length : (group.index + 1) * length]
 
 
-def _part(whole: range, index: int, parts: int) -> range:
-    length = len(whole) // parts
-    return whole[index * length : (index + 1) * length]
-
-
-def _parameter(view: Tensor) -> nn.Parameter:
-    # `Parameter(view)` would share the bucket's version counter, and gathering into the bucket would break backward.
+def _as_parameter(view: Tensor) -> nn.Parameter:
+    # `Parameter(view)` would share the bucket's version counter, and an all-gather into it would break backward.
     parameter = nn.Parameter(view.new_empty(0))
     parameter.data = view
     return parameter

@@ -1,4 +1,4 @@
-"""Copies between the device and pinned host memory. Only this file makes CUDA streams."""
+"""CPU offload: pinned host memory, and the H2D and D2H streams. Only this file makes CUDA streams."""
 
 import mmap
 import weakref
@@ -13,29 +13,30 @@ from megalite.core.mpu import MPU
 from megalite.errors import UserError
 
 
-class Transfer:
-    """A copy in flight on a stream of its own; or, on a CPU, one that is done or that the strict mode holds back."""
+class CopyHandle:
+    """A copy in flight on a side stream. On a CPU the copy is done, or is `checked_work` of the sanitizer."""
 
-    def __init__(self, stream: torch.cuda.Stream | None = None, held_back: Any = None) -> None:
-        self._stream, self._held_back = stream, held_back
+    def __init__(self, stream: torch.cuda.Stream | None = None, checked_work: Any = None) -> None:
+        self._stream = stream
+        self._checked_work = checked_work
         self._event = stream.record_event() if stream else None
 
     def wait(self) -> None:
-        """Order the device's later work after the copy."""
-        if self._held_back is not None:
-            self._held_back.wait()
-            self._held_back = None
+        """Order the current stream's later work after the copy."""
+        if self._checked_work is not None:
+            self._checked_work.wait()
+            self._checked_work = None
         if self._event is not None:
             self._event.wait()
 
-    def finish(self) -> None:
-        """Block the host, which may then read or overwrite its end."""
+    def synchronize(self) -> None:
+        """Block the host, which may then read or overwrite its end of the copy."""
         self.wait()
         if self._event is not None:
             self._event.synchronize()
 
-    def following(self) -> AbstractContextManager[object]:
-        """Collectives started inside wait for the copy, which the compute stream does not have to."""
+    def ordering_collectives(self) -> AbstractContextManager[object]:
+        """Collectives started in this context wait for the copy, so that the compute stream does not have to."""
         if self._stream is None:
             self.wait()
             return nullcontext()
@@ -43,43 +44,42 @@ class Transfer:
         return torch.cuda.stream(self._stream)
 
 
-class HostLink:
-    """Device tensors are allocated on the compute stream, and must not be freed before their transfer's `wait`."""
+class OffloadStreams:
+    """Device tensors are allocated on the compute stream, and must not be freed before their copy's `wait`."""
 
     def __init__(self, mpu: MPU) -> None:
-        self._monitor, self._on_gpu = mpu.sanitizer, mpu.device.type == "cuda"
-        self._up, self._down = (torch.cuda.Stream(mpu.device) if self._on_gpu else None for _ in range(2))
+        self._sanitizer = mpu.sanitizer
+        self._on_gpu = mpu.device.type == "cuda"
+        self._h2d = torch.cuda.Stream(mpu.device) if self._on_gpu else None
+        self._d2h = torch.cuda.Stream(mpu.device) if self._on_gpu else None
 
     def host_zeros(self, size: int, dtype: torch.dtype) -> Tensor:
         return pinned_zeros(size, dtype) if self._on_gpu else torch.zeros(size, dtype=dtype, device="cpu")
 
-    def upload(self, source: Tensor, target: Tensor) -> Transfer:
-        return self._copy(source, target, self._up)
+    def upload(self, source: Tensor, target: Tensor) -> CopyHandle:
+        return self._start_copy(source, target, self._h2d)
 
-    def download(self, source: Tensor, target: Tensor) -> Transfer:
-        return self._copy(source, target, self._down)
+    def download(self, source: Tensor, target: Tensor) -> CopyHandle:
+        return self._start_copy(source, target, self._d2h)
 
-    def _copy(self, source: Tensor, target: Tensor, stream: torch.cuda.Stream | None) -> Transfer:
+    def _start_copy(self, source: Tensor, target: Tensor, stream: torch.cuda.Stream | None) -> CopyHandle:
         if stream is not None:
             stream.wait_stream(torch.cuda.current_stream())  # which may still be using the device's end
             with torch.cuda.stream(stream):
                 _copy(source, target)
-            return Transfer(stream)
-        if self._monitor is not None:
-            return Transfer(held_back=self._monitor.start("copy", _copy, source, target))
+            return CopyHandle(stream)
+        if self._sanitizer is not None:
+            return CopyHandle(checked_work=self._sanitizer.start("copy", _copy, source, target))
         _copy(source, target)
-        return Transfer()
+        return CopyHandle()
 
 
 def _copy(source: Tensor, target: Tensor) -> None:
     target.copy_(source, non_blocking=True)
 
 
-# Large buffers of pinned host memory.
-
-
 def pinned_zeros(size: int, dtype: torch.dtype) -> Tensor:
-    """Registered in place, because torch's `pin_memory` rounds each tensor up to a power of two.
+    """Allocate pinned host memory by registering it, because torch's `pin_memory` rounds up to a power of two.
 
     No allocator keeps it alive for a copy in flight: the caller waits for its copies before it lets go.
     """
@@ -90,13 +90,13 @@ def pinned_zeros(size: int, dtype: torch.dtype) -> Tensor:
     pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     pages.madvise(mmap.MADV_DONTFORK)
     memory = np.frombuffer(pages, np.uint8)
-    address, cudart = memory.ctypes.data, torch.cuda.cudart()
+    cudart = torch.cuda.cudart()
     try:
-        torch.cuda.check_error(int(cudart.cudaHostRegister(address, nbytes, 0)))
+        torch.cuda.check_error(int(cudart.cudaHostRegister(memory.ctypes.data, nbytes, 0)))
     except RuntimeError as error:
         raise UserError(
             f"cannot pin {nbytes / 2**30:.1f} GiB more of host memory: {error}\n"
             "Give the job more memory, offload less, or drop --async-save"
         ) from None
-    weakref.finalize(memory, cudart.cudaHostUnregister, address).atexit = False
+    weakref.finalize(memory, cudart.cudaHostUnregister, memory.ctypes.data).atexit = False
     return torch.from_numpy(memory).view(dtype)

@@ -1,4 +1,4 @@
-"""When weights are gathered and released."""
+"""The all-gather of weights: around each use under ZeRO-3, with prefetch, and once a step under ZeRO-1 and ZeRO-2."""
 
 import itertools
 from collections import Counter, deque
@@ -9,63 +9,72 @@ from megalite.core.units import Unit
 from megalite.core.zero.buckets import Bucket
 
 
-class Gatherer:
-    """Follows the order in which a program will use the units, a bounded number of uses ahead.
+class ParamGatherer:
+    """A pipeline stage calls `all_gather` before it runs a unit, and `reshard` afterwards. There are no hooks.
 
-    The bound also matters with resident weights: where CUDA has a single hardware queue, a long line of gathers would
-    hold up the compute behind it.
+    The order of uses is announced beforehand, and prefetch follows it a bounded number of uses ahead. The bound also
+    matters without ZeRO-3: where CUDA has one hardware queue, a long line of all-gathers would hold up the compute.
     """
 
     def __init__(self, buckets_of: Mapping[Unit, Sequence[Bucket]], config: ParallelConfig) -> None:
-        self._buckets_of, self._config = buckets_of, config
-        self._buckets = list(dict.fromkeys(bucket for buckets in buckets_of.values() for bucket in buckets))
+        self._buckets_of = buckets_of
+        self._config = config
+        self._buckets = list(dict.fromkeys(itertools.chain.from_iterable(buckets_of.values())))
         self._upcoming: deque[Unit] = deque()
-        self._holders: Counter[Bucket] = Counter()
+        self._users: Counter[Bucket] = Counter()
 
-    def refresh(self) -> None:
-        """After new weights were published. With overlap, each is gathered when its first use comes near."""
+    def after_update(self) -> None:
+        """All-gather the new weights. With --overlap-param-gather, that is left to the prefetch."""
         if not self._config.overlap_param_gather:
-            resident = [bucket for bucket in self._buckets if not bucket.weights.temporary]
-            _start(resident)
-            _wait(resident)
+            resident = [bucket for bucket in self._buckets if not bucket.params.reshard_after_use]
+            _start_all_gathers(resident)
+            _wait_all_gathers(resident)
 
     def begin(self, uses: Iterable[Unit]) -> None:
         self._upcoming = deque(uses)
-        _start(self._ahead())
+        _start_all_gathers(self._to_prefetch())
 
-    def acquire(self, unit: Unit) -> None:
+    def all_gather(self, unit: Unit) -> None:
         expected = self._upcoming.popleft()
         assert unit is expected, "units must run in the announced order"
-        self._holders.update(self._buckets_of[unit])
-        _start([*self._buckets_of[unit], *self._ahead()])
-        _wait(self._buckets_of[unit])
+        buckets = self._buckets_of[unit]
+        self._users.update(buckets)
+        _start_all_gathers([*buckets, *self._to_prefetch()])
+        _wait_all_gathers(buckets)
 
-    def release(self, unit: Unit) -> None:
-        self._holders.subtract(self._buckets_of[unit])
+    def reshard(self, unit: Unit) -> None:
+        """Free the unit's ZeRO-3 weights, unless they are still in use or are needed again soon."""
+        self._users.subtract(self._buckets_of[unit])
+        if self._config.keep_gathered_params:
+            return
         for bucket in self._buckets_of[unit]:
-            if bucket.weights.temporary and not self._config.keep_gathered_params:
-                wanted_next = self._upcoming and bucket in self._buckets_of[self._upcoming[0]]
-                if not (self._holders[bucket] or wanted_next or bucket in self._ahead()):
-                    bucket.weights.release()
+            if bucket.params.reshard_after_use and not self._users[bucket] and not self._needed_soon(bucket):
+                bucket.params.reshard()
 
     def end(self) -> None:
-        """Nothing that was gathered outlives the program, so none of it can be stale after an update."""
+        """Nothing that ZeRO-3 gathered outlives the step, so none of it can be stale after an update."""
         assert not self._upcoming
         for bucket in self._buckets:
-            bucket.weights.release()
+            bucket.params.reshard()
 
-    def _ahead(self) -> list[Bucket]:
-        # A unit with no matrices, such as a final norm, is too brief to hide a gather behind, and is not counted.
+    def _needed_soon(self, bucket: Bucket) -> bool:
+        if self._upcoming and bucket in self._buckets_of[self._upcoming[0]]:
+            return True
+        return bucket in self._to_prefetch()
+
+    def _to_prefetch(self) -> list[Bucket]:
+        # A unit with no matrices, such as a final norm, is too brief to hide an all-gather behind, and is not counted.
         uses = (self._buckets_of[unit] for unit in self._upcoming)
-        large = (buckets for buckets in uses if any(bucket.decay for bucket in buckets))
-        return [bucket for buckets in itertools.islice(large, self._config.param_prefetch_depth) for bucket in buckets]
+        long_uses = (buckets for buckets in uses if any(bucket.is_large for bucket in buckets))
+        next_uses = itertools.islice(long_uses, self._config.param_prefetch_depth)
+        return list(itertools.chain.from_iterable(next_uses))
 
 
-def _start(buckets: Iterable[Bucket]) -> None:
+def _start_all_gathers(buckets: Iterable[Bucket]) -> None:
     for bucket in buckets:
-        bucket.weights.start_gather()
+        bucket.params.start_all_gather()
 
 
-def _wait(buckets: Iterable[Bucket]) -> None:
+def _wait_all_gathers(buckets: Iterable[Bucket]) -> None:
     for bucket in buckets:
-        bucket.weights.wait()
+        bucket.params.wait_all_gather()

@@ -1,28 +1,33 @@
-"""The parameters of one pipeline rank, sorted into buckets."""
+"""Gives parameters their storage: sorts them into buckets, and chooses each bucket's ZeRO stage and offload."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from megalite.config.parallel import ParallelConfig
-from megalite.core.comm import Group
-from megalite.core.kernels.gemm import Matmuls
+from megalite.core.kernels.gemm import Gemm
 from megalite.core.mpu import MPU
-from megalite.core.rng import hash64
-from megalite.core.sharding import LocalShard, ParamSpec, declarations, move_buffers, strip_padding
-from megalite.core.units import Unit, accumulation_dtype, unit_names
-from megalite.core.zero.buckets import ALIGNMENT, Bucket
-from megalite.core.zero.grad_reduce import Reducer
-from megalite.core.zero.offload import HostLink
-from megalite.core.zero.param_gather import Gatherer
-from megalite.core.zero.policy import Candidate, Placement, place
+from megalite.core.optimizer.update_rules import NOT_TRAINED, ParamGroup
+from megalite.core.sharding import LocalShard, ParamSpec, move_buffers, strip_padding
+from megalite.core.units import Unit, accumulation_dtype, unit_params, unit_specs
+from megalite.core.zero.buckets import Bucket, BucketPolicy
+from megalite.core.zero.grad_reduce import GradReducer
+from megalite.core.zero.offload import OffloadStreams
+from megalite.core.zero.param_gather import ParamGatherer
+from megalite.core.zero.replica_check import first_bad_weight
 from megalite.errors import UserError
+
+ParamGroupOf = Callable[[ParamSpec], ParamGroup]
 
 
 class ParameterStore:
-    """Gives storage to the units of this rank's stages. All ranks of a stage make the same calls in the same order."""
+    """The weights, gradients and optimizer state of this rank's stages.
+
+    `stages` are those of the whole model, and `stage_ranks` their PP ranks. All ranks with the same PP rank make the
+    same calls in the same order.
+    """
 
     def __init__(
         self,
@@ -31,132 +36,176 @@ class ParameterStore:
         dtype: torch.dtype,
         config: ParallelConfig,
         stage_ranks: Sequence[int] = (0,),
-        matmuls: Matmuls | None = None,
+        gemm: Gemm | None = None,
+        param_group_of: ParamGroupOf = lambda spec: NOT_TRAINED,
     ) -> None:
-        all_units = [unit for stage in stages for unit in stage]
-        held: list[list[Unit]] = [[] for _ in mpu.pp.ranks]
+        self._mpu = mpu
+        self._param_group_of = param_group_of
+        sites_of = unit_params([unit for stage in stages for unit in stage])
+        self._specs_of = unit_specs(sites_of)
+        self.specs = {spec.name: spec for specs in self._specs_of.values() for spec in specs}  # of the whole model
+        for sites in sites_of.values():
+            for module, attribute, spec in sites:
+                if not getattr(module, attribute).requires_grad:
+                    raise UserError(f"{spec.name} is frozen, and megalite trains every parameter; make it a buffer")
+
+        units_by_rank: list[list[Unit]] = [[] for _ in mpu.pp.ranks]
         for stage, rank in zip(stages, stage_ranks, strict=True):
-            held[rank] += stage
-        self.units = held[mpu.pp.index]
-        found = declarations(list(zip(unit_names(all_units), all_units, strict=True)))
-        declared = dict(zip(all_units, found, strict=True))
-        specs_of = {unit: list(dict.fromkeys(spec for _, _, spec in declared[unit])) for unit in all_units}
-        self.specs = {spec.name: spec for specs in specs_of.values() for spec in specs}  # of the whole model, in order
-        for module, attribute, spec in (declaration for own in found for declaration in own):
-            if not getattr(module, attribute).requires_grad:
-                raise UserError(f"{spec.name} is frozen, and megalite trains every parameter; make it a buffer")
+            units_by_rank[rank] += stage
+        self.units = units_by_rank[mpu.pp.index]
+        tied = _tied_across_ranks([{spec for u in units for spec in self._specs_of[u]} for units in units_by_rank])
+        self.buckets = self._build_buckets(tied, dtype, config)
 
-        tied = _tied([{spec for unit in units for spec in specs_of[unit]} for units in held])
-        contents = bucket_contents({unit: specs_of[unit] for unit in self.units}, tied, mpu)
-        candidates = [
-            Candidate(sum(spec.local_box(mpu).numel for spec in specs), specs[0].decay, specs[0] in tied)
-            for specs in contents
-        ]
-        link = HostLink(mpu)
-        narrow = config.grad_reduce_in_bf16 and dtype == torch.bfloat16
-        dtypes = (dtype, dtype if narrow else accumulation_dtype(dtype))
-        self.buckets = [
-            Bucket(specs, mpu, (accumulation_dtype(dtype),) * 2, Placement(0, False, False), link, False)
-            if specs[0].adjusted
-            else Bucket(specs, mpu, dtypes, placement, link, specs[0] in tied)
-            for specs, placement in zip(contents, place(candidates, config), strict=True)
-        ]
-
-        self._mpu, self._specs_of = mpu, specs_of
         self._bucket_of = {spec: bucket for bucket in self.buckets for spec in bucket.parameters}
+        buckets_of = {}
         for unit in self.units:
-            for module, attribute, spec in declared[unit]:
+            for module, attribute, spec in sites_of[unit]:
                 setattr(module, attribute, self._bucket_of[spec].parameters[spec])
             move_buffers(unit, mpu.device, dtype)
-        buckets_of = {
-            unit: list(dict.fromkeys(map(self._bucket_of.__getitem__, specs_of[unit]))) for unit in self.units
-        }
-        self.gatherer = Gatherer(buckets_of, config)
-        self.reducer = Reducer(buckets_of, config, matmuls or Matmuls())
+            buckets_of[unit] = list(dict.fromkeys(self._bucket_of[spec] for spec in self._specs_of[unit]))
+        self.param_gatherer = ParamGatherer(buckets_of, config)
+        self.grad_reducer = GradReducer(buckets_of, config, gemm or Gemm())
+
+    def _build_buckets(self, tied: set[ParamSpec], dtype: torch.dtype, config: ParallelConfig) -> list[Bucket]:
+        mpu = self._mpu
+        contents = bucket_contents({unit: self._specs_of[unit] for unit in self.units}, tied, mpu, self._param_group_of)
+        policies = choose_policies([BucketInfo.of(specs, mpu, tied=specs[0] in tied) for specs in contents], config)
+        streams = OffloadStreams(mpu)
+        buckets = []
+        for specs, policy in zip(contents, policies, strict=True):
+            is_statistic = specs[0].kind == "statistic"
+            param_dtype = accumulation_dtype(dtype) if is_statistic else dtype
+            bucket = Bucket(
+                specs,
+                mpu,
+                param_dtype=param_dtype,
+                grad_dtype=main_grad_dtype(param_dtype, config),
+                policy=BucketPolicy() if is_statistic else policy,
+                param_group=self._param_group_of(specs[0]),
+                streams=streams,
+                tied=specs[0] in tied and not is_statistic,
+            )
+            buckets.append(bucket)
+        return buckets
+
+    def optimizer_states_of(self, name: str) -> tuple[str, ...]:
+        """Return the names of the states that a parameter's update rule keeps, on whichever stage it is."""
+        return self._param_group_of(self.specs[name]).rule.states
+
+    @property
+    def optimizer_states(self) -> tuple[str, ...]:
+        """The names of the states that any parameter has."""
+        return tuple(dict.fromkeys(state for name in self.specs for state in self.optimizer_states_of(name)))
 
     def local_shards(self, state: str, *, owned_only: bool = False) -> Iterator[LocalShard]:
-        """This rank's part of the master weights, a moment or the "gradient". All ranks' owned parts tile a tensor."""
+        """Yield this rank's shards of the main "weight", the "gradient" or an optimizer state.
+
+        With `owned_only`, all ranks' shards cover each tensor exactly once.
+        """
         for bucket in self.buckets:
-            bucket.weights.synchronize()
-            shard = bucket.grads.shard if state == "gradient" else bucket.state[state]
-            yield from bucket.local_shards(shard, owned_only=owned_only)
+            bucket.params.synchronize()
+            flat = bucket.grads.shard if state == "gradient" else bucket.state.get(state)
+            if flat is not None:
+                yield from bucket.local_shards(flat, owned_only=owned_only)
 
     def model_shards(self, unit: Unit) -> Iterator[LocalShard]:
-        """The weights that a unit computes with, while it holds them."""
+        """Yield the weights that a unit computes with. Under ZeRO-3 they exist only while it runs."""
         for spec in self._specs_of[unit]:
             yield from strip_padding(spec, spec.local_box(self._mpu), self._bucket_of[spec].parameters[spec].detach())
 
     def copy_main_to_model(self) -> None:
-        """Make the master weights, which the caller has changed, the ones that the units read."""
+        """Make the main weights, which the caller has changed, the ones that the units compute with."""
         for bucket in self.buckets:
-            bucket.weights.publish()
-        self.gatherer.refresh()
+            bucket.params.copy_main_to_model()
+        self.param_gatherer.after_update()
 
     def check_replicas(self, iteration: int) -> None:
-        if problem := first_bad_weight(self, self._mpu.world):
+        """Raise on all ranks if a weight is not finite, or if its replicas differ."""
+        problem = first_bad_weight(self.buckets, self._mpu.world)
+        if problem:
             raise UserError(f"after iteration {iteration}, {problem}; this state was not saved")
 
     def synchronize(self) -> None:
         """Leave nothing in flight."""
         for bucket in self.buckets:
-            bucket.weights.synchronize()
+            bucket.params.synchronize()
 
 
-def _tied(stages: Sequence[set[ParamSpec]]) -> set[ParamSpec]:
-    tied = {spec for spec, count in Counter(spec for stage in stages for spec in stage).items() if count > 1}
-    if in_the_middle := sorted(spec.name for stage in stages[1:-1] for spec in stage & tied):
+def main_grad_dtype(param_dtype: torch.dtype, config: ParallelConfig) -> torch.dtype:
+    if config.grad_reduce_in_bf16 and param_dtype == torch.bfloat16:
+        return param_dtype
+    return accumulation_dtype(param_dtype)
+
+
+def _tied_across_ranks(specs_by_rank: Sequence[set[ParamSpec]]) -> set[ParamSpec]:
+    holders = Counter(spec for specs in specs_by_rank for spec in specs)
+    tied = {spec for spec, count in holders.items() if count > 1}
+    in_the_middle = sorted(spec.name for specs in specs_by_rank[1:-1] for spec in specs & tied)
+    if in_the_middle:
         raise UserError(f"only the first and last stage can share a weight, but a middle one has {in_the_middle[0]}")
     return tied
 
 
-def bucket_contents(specs_of: Mapping[Unit, list[ParamSpec]], tied: set[ParamSpec], mpu: MPU) -> list[list[ParamSpec]]:
-    """A unit's matrices share a bucket, and so do all of the rank's vectors. A shared weight has one to itself."""
+def bucket_contents(
+    specs_of: Mapping[Unit, Sequence[ParamSpec]], tied: set[ParamSpec], mpu: MPU, param_group_of: ParamGroupOf
+) -> list[list[ParamSpec]]:
+    """Sort a rank's parameters into buckets."""
     users = Counter(spec for specs in specs_of.values() for spec in specs)
     contents: dict[object, dict[ParamSpec, None]] = {}
     for unit, specs in specs_of.items():
         for spec in specs:
-            home = spec if spec in tied or users[spec] > 1 else unit if spec.decay else "vectors"
-            key = home, mpu.group(*spec.replica_axes), spec.decay, spec.decoupled, spec.adjusted
+            scope: object
+            if spec in tied or users[spec] > 1:
+                scope = spec  # alone, so that all of its users shard it alike
+            elif spec.is_large:
+                scope = unit  # gathered and reduced with the unit's other matrices
+            else:
+                scope = None  # all of the rank's biases and norms together
+            key = (scope, mpu.group(*spec.replica_axes), spec.kind, param_group_of(spec))
             contents.setdefault(key, {})[spec] = None
     return [list(specs) for specs in contents.values()]
 
 
-# Checks that all copies of each weight have the same bits.
+class BucketInfo(NamedTuple):
+    numel: int
+    is_large: bool
+    tied: bool
 
-_ROWS_AT_ONCE = 2**16  # bounds the temporary int64 copy
-
-
-def first_bad_weight(store: ParameterStore, world: Group) -> str | None:
-    """What is wrong with the first weight that has drifted or is not finite. All ranks get the same answer."""
-    store.synchronize()
-    buckets = sorted(store.buckets, key=lambda bucket: bucket.slots[0].spec.name)  # one order on both tied stages
-    problems = [problem for bucket in buckets for problem in _problems(bucket, world)]
-    return next(filter(None, world.gather_json(problems[0] if problems else None)), None)
+    @classmethod
+    def of(cls, specs: Sequence[ParamSpec], mpu: MPU, *, tied: bool) -> "BucketInfo":
+        return cls(sum(spec.local_box(mpu).numel for spec in specs), specs[0].is_large, tied)
 
 
-def _problems(bucket: Bucket, world: Group) -> Iterator[str]:
-    for piece in bucket.local_shards(bucket.weights.master):
-        if not torch.stack(piece.values.aminmax()).isfinite().all():  # one pass, and no temporary
-            yield f"{piece.spec.name} is not finite on rank {world.index}"
-    held = [(state, flat, bucket.updated.start, bucket.copies) for state, flat in bucket.state.items()]
-    if not bucket.weights.temporary:
-        bucket.weights.start_gather()
-        bucket.weights.wait()
-        held.append(("weight", bucket.weights.whole, 0, bucket.replicas))
-    for state, flat, start, replicas in held:
-        if groups := [group for group in (replicas, bucket.tie) if group.size > 1]:
-            parts = (flat[max(slot.offset - start, 0) : max(slot.end - start, 0)] for slot in bucket.slots)
-            hashes = torch.stack([_hash(part) for part in parts]).to(world.device)
-        for group in groups:
-            everyones = group.all_gather(hashes[None]).wait()
-            for member, slot in (everyones != everyones[0]).nonzero()[:1].tolist():
-                what = bucket.slots[slot].spec.name + ("" if state == "weight" else f" ({state})")
-                yield f"the copies of {what} on ranks {group.ranks[0]} and {group.ranks[member]} differ"
+def choose_policies(buckets: Sequence[BucketInfo], config: ParallelConfig) -> list[BucketPolicy]:
+    """Choose each bucket's ZeRO stage and offload. This is static, since the order of use is known."""
+    everything = range(len(buckets))
+    large = [index for index in everything if buckets[index].is_large]
+    zero3 = _choose_fraction(buckets, large, config.shard_param_fraction) if config.sharding_stage == 3 else []
+    offload_params = _choose_fraction(buckets, zero3, config.param_offload_fraction)
+    # Offloading 16-bit weights while their fp32 copies stayed on the device would save next to nothing.
+    optimizer_fraction = config.optimizer_offload_fraction if config.optimizer_cpu_offload else 0
+    offload_optimizer = _choose_fraction(buckets, everything, optimizer_fraction, including=offload_params)
+
+    policies = []
+    for index in everything:
+        if index in zero3:
+            zero_stage = 3
+        elif index in large:
+            zero_stage = min(config.sharding_stage, 2)
+        else:  # all units read the bucket of biases and norms, so it stops at ZeRO-1
+            zero_stage = min(config.sharding_stage, 1)
+        policies.append(BucketPolicy(zero_stage, index in offload_optimizer, index in offload_params))
+    return policies
 
 
-def _hash(flat: Tensor) -> Tensor:
-    """Each row's sum of bit patterns, times an odd number that depends on the row. Any single change shows."""
-    bits = flat.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[flat.dtype.itemsize])
-    rows = bits.view(len(flat) // ALIGNMENT, ALIGNMENT)
-    sums = torch.cat([part.sum(1) for part in rows.split(_ROWS_AT_ONCE)])
-    return (sums * (hash64(0, torch.arange(len(sums), device=flat.device)) | 1)).sum()
+def _choose_fraction(
+    buckets: Sequence[BucketInfo], among: Sequence[int], fraction: float, including: Sequence[int] = ()
+) -> list[int]:
+    """Choose about that fraction by size. A tied bucket goes by the fraction alone, so that its two stages agree."""
+    chosen = [index for index in among if index in including or (buckets[index].tied and fraction >= 0.5)]
+    remaining = fraction * sum(buckets[i].numel for i in among) - sum(buckets[i].numel for i in chosen)
+    for index in among:
+        if index not in chosen and not buckets[index].tied and buckets[index].numel / 2 <= remaining:
+            chosen.append(index)
+            remaining -= buckets[index].numel
+    return chosen
