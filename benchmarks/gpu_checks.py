@@ -16,11 +16,11 @@ from megalite.config.job import Config
 from megalite.config.parallel import PLAIN_KERNELS
 from megalite.config.parsing import parse_job
 from megalite.core.kernels.attention import CausalAttention, DropoutKeys
-from megalite.core.kernels.attention_mask import Visibility
+from megalite.core.kernels.attention_mask import AttentionMask
 from megalite.core.kernels.backends import Kernels
 from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
-from megalite.core.rng import DropoutSite
+from megalite.core.rng import DropoutMasks
 from megalite.errors import UserError
 from megalite.training.recipe import Recipe
 from megalite.training.startup import start
@@ -98,11 +98,11 @@ def drops_its_share(config: Config, mpu: MPU) -> Collection[str]:
     """With equal scores and one-hot values, attention's output is its dropout mask."""
     kernels, device, wanted = Kernels(config.compute, mpu.device), mpu.device, config.model.attention_dropout
     heads, length = 16, 128
-    attend = CausalAttention(kernels, DropoutSite("attention", wanted, range(length), device, range(heads)))
+    attend = CausalAttention(kernels, DropoutMasks("attention", wanted, range(length), device, range(heads)))
     q = torch.zeros(1, length, heads, length, dtype=kernels.dtype, device=device)
     v = q + torch.eye(length, dtype=kernels.dtype, device=device)[:, None]
     keys = DropoutKeys(torch.arange(length, dtype=torch.int32, device=device)[None], microbatch=0)
-    kept = attend(q, q, v, Visibility(device), keys).count_nonzero().item()
+    kept = attend(q, q, v, AttentionMask(device), keys).count_nonzero().item()
     dropped = 1 - kept / (heads * length * (length + 1) / 2)
     if abs(dropped - wanted) > 0.005:  # six standard deviations
         raise UserError(f"attention drops {dropped:.3f} of its weights, not {wanted}")
@@ -113,14 +113,14 @@ def kernels_hold_at_their_edges(config: Config, mpu: MPU) -> Collection[str]:
     """Fewer queries than keys, as context ranks have, heads that need padding, and experts with no tokens."""
     kernels, device = Kernels(config.compute, mpu.device), mpu.device
     plain = Kernels(config.with_flags(**PLAIN_KERNELS).compute, device)
-    generator, no_dropout = torch.Generator().manual_seed(0), DropoutSite("", 0, range(0), device)
+    generator, no_dropout = torch.Generator().manual_seed(0), DropoutMasks("", 0, range(0), device)
 
     def draw(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, kernels.dtype)
 
     def attend(chosen: Kernels, *inputs: Tensor) -> Tensor:
         q, k, v = (x.detach().requires_grad_() for x in inputs)
-        out = CausalAttention(chosen, no_dropout)(q, k, v, Visibility(device), None)
+        out = CausalAttention(chosen, no_dropout)(q, k, v, AttentionMask(device), None)
         return torch.cat([x.flatten() for x in (out, *torch.autograd.grad(out, (q, k, v), q))]).double()
 
     for size in (128, 100):
@@ -130,7 +130,7 @@ def kernels_hold_at_their_edges(config: Config, mpu: MPU) -> Collection[str]:
             raise UserError(f"attention of the last queries is wrong with heads of {size}")
     rows, matrices, sizes = draw(24, 32), draw(5, 16, 32).mT, [0, 5, 0, 19, 0]
     ends = torch.tensor(sizes, device=device).cumsum(0, dtype=torch.int32)
-    product = kernels.gemm.grouped(rows, matrices, sizes, ends)
+    product = kernels.gemm.grouped_dgrad(rows, matrices, sizes, ends)
     exact = torch.cat([run.double() @ x.double() for run, x in zip(rows.split(sizes), matrices, strict=True)])
     if not (product - exact).norm() <= torch.finfo(kernels.dtype).eps * exact.norm():
         raise UserError("the grouped matmul is wrong where an expert has no tokens")

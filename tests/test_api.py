@@ -173,7 +173,7 @@ def test_mistakes_raise_errors_that_name_the_fix():
         "has been through megalite.parallelize already",
         "megalite.split_input",
         "labels of shape (64,) do not fit this rank's logits of shape (32, 5); pass class numbers, "
-        "cut by megalite.split_labels",
+        "sharded by megalite.split_labels",
         "should have 6 of the 12 classes, not 5",
         "2 ranks cannot share 63 rows",
         "a 2 x 2 grid does not divide 7 features",

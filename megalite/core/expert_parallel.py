@@ -1,7 +1,7 @@
-"""Experts that are shared out over "ep" and cut over "etp", and the way of the tokens to them and back.
+"""Expert parallelism (EP) and expert tensor parallelism (ETP): dropless all-to-all token dispatch and grouped GEMMs.
 
-An MLP that is cut along its width is the sum of its slices. So a token simply goes to every slice of its experts, and
-one all-to-all serves both axes. No token is dropped, and every rank makes the same calls whatever it is sent.
+An MLP that is sharded along its width is the sum of its shards. So a token goes to every ETP shard of its experts, and
+one all-to-all serves both axes. Every rank makes the same calls, whatever it is sent.
 """
 
 from typing import Any, NamedTuple
@@ -16,125 +16,144 @@ from megalite.core.sharding import ParamSpec, ShardedModule
 from megalite.core.units import GradientSink, weight_gradient
 
 
-class _Order(NamedTuple):
-    """Each row, `copies` times over, sorted stably by a key for each copy."""
+class _Permutation(NamedTuple):
+    """Repeats each row `copies` times, and sorts the copies."""
 
     order: Tensor
     inverse: Tensor
     copies: int
 
     @staticmethod
-    def by(keys: Tensor) -> "_Order":
-        """`keys` is [rows, copies]."""
+    def sorting(keys: Tensor) -> "_Permutation":
+        """Sort stably by `keys`, which are [rows, copies]."""
         order = keys.flatten().argsort(stable=True)
         inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-        return _Order(order, inverse, keys.shape[1])
+        return _Permutation(order, inverse, keys.shape[1])
 
 
-class _Sort(torch.autograd.Function):
-    """Sorts, or with `back` undoes that and sums the copies. Both gather, so neither needs atomic additions."""
+class _Permute(torch.autograd.Function):
+    """Permutes, or with `unpermute` undoes that and sums the copies. Both gather, so neither needs atomic additions."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, by: _Order, back: bool) -> Tensor:
-        ctx.adjoint = by, not back
-        if not back:
-            return x.index_select(0, by.order // by.copies)
-        x = x.index_select(0, by.inverse)
-        return x if by.copies == 1 else x.unflatten(0, (-1, by.copies)).sum(1)
+    def forward(ctx: Any, x: Tensor, permutation: _Permutation, unpermute: bool) -> Tensor:
+        ctx.permutation = permutation
+        ctx.unpermute = unpermute
+        if not unpermute:
+            return x.index_select(0, permutation.order // permutation.copies)
+        x = x.index_select(0, permutation.inverse)
+        return x if permutation.copies == 1 else x.unflatten(0, (-1, permutation.copies)).sum(1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Sort.apply(grad, *ctx.adjoint), None, None
+        return _Permute.apply(grad, ctx.permutation, not ctx.unpermute), None, None
 
 
-class Dispatch:
-    """For one choice of [tokens, k] experts. On arrival, the rows of each of this rank's experts are together."""
+class TokenDispatcher:
+    """Moves one microbatch's tokens to their experts and back. `expert_ids` are the router's [tokens, k] choices."""
 
-    def __init__(self, chosen: Tensor, experts: int, mpu: MPU) -> None:
-        self._group, self._slices, own = mpu.group("ep", "etp"), mpu.layout.etp, experts // mpu.layout.ep
-        ranks = (chosen // own * self._slices).unsqueeze(-1) + torch.arange(self._slices, device=chosen.device)
-        targets = (ranks * own + (chosen % own).unsqueeze(-1)).flatten(1)
-        self._leaving, size = _Order.by(targets), self._group.size
-        sent = count_values(targets, size * own).view(size, own)
-        received = self._group.all_to_all(sent, [1] * size, [1] * size).wait()
-        if chosen.is_meta:  # there are no values to read, so the planner assumes an even load
-            rows = targets.numel()
-            sent_rows = received_rows = [
-                [(rows + expert * size + rank) // (size * own) for expert in range(own)] for rank in range(size)
-            ]
+    def __init__(self, expert_ids: Tensor, num_experts: int, mpu: MPU) -> None:
+        self._group = mpu.group("ep", "etp")
+        self._etp = mpu.layout.etp
+        ranks = self._group.size
+        local_experts = num_experts // mpu.layout.ep
+        device = expert_ids.device
+
+        # A destination is a rank and one of its experts. Each token has k x ETP of them.
+        first_ranks = expert_ids // local_experts * self._etp
+        target_ranks = first_ranks.unsqueeze(-1) + torch.arange(self._etp, device=device)
+        destinations = (target_ranks * local_experts + (expert_ids % local_experts).unsqueeze(-1)).flatten(1)
+        self._send_order = _Permutation.sorting(destinations)
+
+        sent = count_values(destinations, ranks * local_experts).view(ranks, local_experts)
+        received = self._group.all_to_all(sent, [1] * ranks, [1] * ranks).wait()
+        if expert_ids.is_meta:  # the planner has no values to read, and assumes an even load
+            sent_counts = received_counts = _even_counts(destinations.numel(), ranks, local_experts)
         else:
-            sent_rows, received_rows = torch.stack([sent, received]).tolist()  # the layer's one read from the device
-        self._sent, self._received = list(map(sum, sent_rows)), list(map(sum, received_rows))
+            sent_counts, received_counts = torch.stack([sent, received]).tolist()  # the layer's one host sync
+        self._send_splits = [sum(counts) for counts in sent_counts]
+        self._receive_splits = [sum(counts) for counts in received_counts]
 
-        self.sizes = [sum(column) for column in zip(*received_rows, strict=True)]
-        self.ends = received.sum(0).cumsum(0, dtype=torch.int32)
-        numbers = torch.arange(own, device=chosen.device).repeat(size)
-        self.experts = numbers.repeat_interleave(received.flatten(), output_size=sum(self.sizes))  # of each row
-        self._arriving = _Order.by(self.experts[:, None]) if size > 1 and own > 1 else None
-        if self._arriving:
-            self.experts = self.experts[self._arriving.order]
+        self.tokens_per_expert = [sum(counts) for counts in zip(*received_counts, strict=True)]
+        self.expert_offsets = received.sum(0).cumsum(0, dtype=torch.int32)
+        # Rows arrive by rank, and within a rank by expert. The grouped GEMM needs them by expert.
+        experts = torch.arange(local_experts, device=device).repeat(ranks)
+        self.expert_of_row = experts.repeat_interleave(received.flatten(), output_size=sum(self.tokens_per_expert))
+        self._expert_order = None
+        if ranks > 1 and local_experts > 1:
+            self._expert_order = _Permutation.sorting(self.expert_of_row[:, None])
+            self.expert_of_row = self.expert_of_row[self._expert_order.order]
 
-    def send(self, x: Tensor) -> Tensor:
-        """From a row for each token."""
-        return self._travel(_Sort.apply(x, self._leaving, False))
+    def dispatch(self, x: Tensor) -> Tensor:
+        """Map this rank's [tokens, hidden] to the rows that its experts get, sorted by expert."""
+        return self._send(_Permute.apply(x, self._send_order, False))
 
-    def send_weights(self, weights: Tensor) -> Tensor:
-        """From [tokens, k]."""
-        each = weights.unsqueeze(-1).expand(-1, -1, self._slices).flatten()
-        return self._travel(_Sort.apply(each, self._leaving._replace(copies=1), False))
+    def dispatch_probs(self, probs: Tensor) -> Tensor:
+        """Map the [tokens, k] routing weights to one for each dispatched row."""
+        per_destination = probs.unsqueeze(-1).expand(-1, -1, self._etp).flatten()
+        return self._send(_Permute.apply(per_destination, self._send_order._replace(copies=1), False))
 
-    def bring_back(self, rows: Tensor) -> Tensor:
-        """The sum of each token's rows."""
-        if self._arriving:
-            rows = _Sort.apply(rows, self._arriving, True)
-        return _Sort.apply(all_to_all(rows, self._group, self._received, self._sent), self._leaving, True)
+    def combine(self, rows: Tensor) -> Tensor:
+        """Send the experts' outputs back, and sum those of each token."""
+        if self._expert_order:
+            rows = _Permute.apply(rows, self._expert_order, True)
+        rows = all_to_all(rows, self._group, self._receive_splits, self._send_splits)
+        return _Permute.apply(rows, self._send_order, True)
 
-    def _travel(self, rows: Tensor) -> Tensor:
-        rows = all_to_all(rows, self._group, self._sent, self._received)
-        return _Sort.apply(rows, self._arriving, False) if self._arriving else rows
+    def _send(self, rows: Tensor) -> Tensor:
+        rows = all_to_all(rows, self._group, self._send_splits, self._receive_splits)
+        return _Permute.apply(rows, self._expert_order, False) if self._expert_order else rows
+
+
+def _even_counts(rows: int, ranks: int, local_experts: int) -> list[list[int]]:
+    destinations = ranks * local_experts
+    return [[(rows + e * ranks + rank) // destinations for e in range(local_experts)] for rank in range(ranks)]
 
 
 def count_values(values: Tensor, bins: int) -> Tensor:
-    """`bincount`, which would wait for the device."""
+    """Do what `bincount` does, without its host sync."""
     values = values.flatten()
     return values.new_zeros(bins).index_add_(0, values, torch.ones_like(values))
 
 
-class _GroupedProduct(torch.autograd.Function):
+class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, dispatch: Dispatch, matmuls: Gemm, sink: GradientSink | None
+        ctx: Any, x: Tensor, weight: Tensor, counts: list[int], offsets: Tensor, gemm: Gemm, sink: GradientSink | None
     ) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.rest = weight, dispatch.sizes, dispatch.ends, matmuls, sink
-        return matmuls.grouped(x, weight.flatten(1, -2).mT, dispatch.sizes, dispatch.ends)
+        ctx.args = weight, counts, offsets, gemm, sink
+        return gemm.grouped_forward(x, weight.flatten(1, -2), counts, offsets)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, sizes, ends, matmuls, sink) = ctx.saved_tensors, ctx.rest
+        (x,) = ctx.saved_tensors
+        weight, counts, offsets, gemm, sink = ctx.args
 
-        def accumulate(total: Tensor) -> None:  # expert by expert, because no grouped kernel adds into fp32
-            for part, grads, inputs in zip(total.flatten(1, -2), grad.split(sizes), x.split(sizes), strict=True):
-                if len(inputs):
-                    matmuls.add_product(part, grads.t(), inputs)
+        def wgrad(main_grad: Tensor) -> None:  # expert by expert, because no grouped kernel adds into fp32
+            by_expert = zip(main_grad.flatten(1, -2), grad.split(counts), x.split(counts), strict=True)
+            for expert_main_grad, expert_grad, expert_x in by_expert:
+                if len(expert_x):
+                    gemm.accumulate_wgrad(expert_main_grad, expert_grad, expert_x)
 
-        input_grad = matmuls.grouped(grad.contiguous(), weight.flatten(1, -2), sizes, ends)
-        return input_grad, weight_gradient(weight, accumulate, sink), None, None, None
+        dgrad = gemm.grouped_dgrad(grad.contiguous(), weight.flatten(1, -2), counts, offsets)
+        return dgrad, weight_gradient(weight, wgrad, sink), None, None, None, None
 
 
-class ExpertLinear(ShardedModule):
-    """A matrix of shape (*outputs, inputs) for each expert. "etp" cuts dimension `cut`: -2, or -1 for inputs."""
+class GroupedLinear(ShardedModule):
+    """A weight of shape (*outputs, inputs) for each expert. ETP shards its inputs if `row_parallel`, or its outputs."""
 
     def __init__(
-        self, experts: int, shape: tuple[int, ...], cut: int, mpu: MPU, matmuls: Gemm, *, bias: bool, std: float
+        self, experts: int, shape: tuple[int, ...], mpu: MPU, gemm: Gemm, *, row_parallel: bool, bias: bool, std: float
     ) -> None:
         super().__init__(mpu)
-        self._matmuls = matmuls
-        shape, splits = (experts, *shape), {"ep": 0, "etp": len(shape) + 1 + cut}
-        self.weight = self.declare("weight", ParamSpec(shape=shape, sharding=splits, std=std, kind="matrix"))
-        bias_spec = ParamSpec(kind="vector", shape=shape[:-1], sharding={"ep": 0} if cut == -1 else splits)
+        self.gemm = gemm
+        shape = (experts, *shape)
+        sharding = {"ep": 0, "etp": len(shape) - (1 if row_parallel else 2)}
+        self.weight = self.declare("weight", ParamSpec(shape=shape, kind="matrix", sharding=sharding, std=std))
+        bias_spec = ParamSpec(shape=shape[:-1], kind="vector", sharding={"ep": 0} if row_parallel else sharding)
         self.bias = self.declare("bias", bias_spec) if bias else None
 
-    def forward(self, rows: Tensor, dispatch: Dispatch, sink: GradientSink | None) -> Tensor:
-        """Without the bias."""
-        return _GroupedProduct.apply(rows, self.weight, dispatch, self._matmuls, sink)
+    def forward(self, rows: Tensor, dispatcher: TokenDispatcher, sink: GradientSink | None) -> Tensor:
+        """The caller adds the bias."""
+        counts = dispatcher.tokens_per_expert
+        return _GroupedLinear.apply(rows, self.weight, counts, dispatcher.expert_offsets, self.gemm, sink)

@@ -129,12 +129,6 @@ def weight_gradient(weight: Tensor, accumulate: WgradFn, sink: GradientSink | No
     return gradient.to(weight.dtype)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor, sink: GradientSink | None) -> None:
-    """total += a @ b, by the sink's kernel. Without a sink, there is no standing gradient to fuse the addition into."""
-    gemm = Gemm() if sink is None else sink.gemm
-    gemm.add_product(total, a, b)
-
-
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """fp32, unless that would narrow fp64."""
     return torch.promote_types(dtype, torch.float32)

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from megalite.core.context_parallel import SharedAttention
+from megalite.core.context_parallel import AllGatherKVAttention
 from megalite.core.kernels import pointwise
 from megalite.core.kernels.attention import CausalAttention
 from megalite.core.mappings import all_gather
-from megalite.core.rng import DropoutSite
+from megalite.core.rng import DropoutMasks
 from megalite.core.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
 from megalite.core.units import GradientSink
 from megalite.model.builder import Inputs, Parts
@@ -27,7 +27,7 @@ def _split_heads(
     if norms is not None:
         q, k = pointwise.normalize(q, norms[0]), pointwise.normalize(k, norms[1])
     if rotation is not None:
-        q, k = pointwise.rotate(q, *rotation, interleaved), pointwise.rotate(k, *rotation, interleaved)
+        q, k = pointwise.apply_rope(q, *rotation, interleaved), pointwise.apply_rope(k, *rotation, interleaved)
     return q.contiguous(), k.contiguous(), v.contiguous()
 
 
@@ -38,17 +38,21 @@ class SelfAttention(nn.Module):
         hidden, heads, size = config.hidden_size, config.num_attention_heads, config.head_size
         bias, std = not config.disable_bias_linear, config.init_method_std
         qkv_size = (heads + 2 * config.kv_heads) * size
-        self.linear_qkv = ColumnParallelLinear(hidden, qkv_size, mpu, std=std, bias=bias or config.add_qkv_bias)
+        self.linear_qkv = ColumnParallelLinear(
+            hidden, qkv_size, mpu, std=std, bias=bias or config.add_qkv_bias, gemm=parts.kernels.gemm
+        )
         self.q_layernorm = parts.norm(per_head=True) if config.qk_layernorm else None
         self.k_layernorm = parts.norm(per_head=True) if config.qk_layernorm else None
-        self.linear_proj = RowParallelLinear(heads * size, hidden, mpu, std=parts.output_std, bias=bias)
+        self.linear_proj = RowParallelLinear(
+            heads * size, hidden, mpu, std=parts.output_std, bias=bias, gemm=parts.kernels.gemm
+        )
 
         own_heads = range(tp.index * heads // tp.size, (tp.index + 1) * heads // tp.size)
         keys = range(parts.seq_length)
-        dropout = DropoutSite(f"{name}.dropout", config.attention_dropout, keys, mpu.device, own_heads)
+        dropout = DropoutMasks(f"{name}.dropout", config.attention_dropout, keys, mpu.device, own_heads)
         attend = CausalAttention(parts.kernels, dropout, window)
-        self._attend = attend if mpu.cp.size == 1 else SharedAttention(attend, mpu.cp)
-        self._split_heads = parts.kernels.region(_split_heads)
+        self._attend = attend if mpu.cp.size == 1 else AllGatherKVAttention(attend, mpu.cp)
+        self._split_heads = parts.kernels.compile(_split_heads)
         self._config, self._tp, self._own_heads = config, tp, own_heads
         groups = max(config.kv_heads // tp.size, 1)
         self._qkv_shape = (groups, len(own_heads) // groups + 2, size)
@@ -58,7 +62,7 @@ class SelfAttention(nn.Module):
         norms = None
         if self.q_layernorm is not None and self.k_layernorm is not None:
             norms = self.q_layernorm.weights(), self.k_layernorm.weights()
-        qkv, bias = self.linear_qkv.product(x, sink), self.linear_qkv.bias
+        qkv, bias = self.linear_qkv.without_bias(x, sink), self.linear_qkv.bias
         if self._config.kv_heads < self._tp.size:
             qkv, bias = self._own_part_of_group(pointwise.add_bias(qkv, bias)), None
         heads = self._split_heads(qkv, bias, self._qkv_shape, norms, inputs.rotation, self._config.rotary_interleaved)
@@ -68,7 +72,7 @@ class SelfAttention(nn.Module):
                 k, v = torch.cat([earlier[0], k], dim=1), torch.cat([earlier[1], v], dim=1)
             inputs.cache[self] = k, v
         attended = self._attend(q, k, v, inputs.visibility, inputs.dropout)
-        return self.linear_proj.product(attended.reshape(len(qkv), -1), sink)
+        return self.linear_proj.without_bias(attended.reshape(len(qkv), -1), sink)
 
     def _own_part_of_group(self, qkv: Tensor) -> Tensor:
         """Several ranks share a group. The weight is still cut evenly, so they exchange what it gave them."""

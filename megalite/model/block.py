@@ -32,8 +32,8 @@ class Block(Unit):
             self.mlp, module = MLP(parts, parts.config.ffn_size, bias=not parts.config.disable_bias_linear), "mlp"
         self._attention_dropout = parts.hidden_dropout(f"{name}.attention_output")
         self._mlp_dropout = parts.hidden_dropout(f"{name}.mlp_output")
-        self._add_branch = parts.kernels.region(pointwise.add_branch)
-        self._add_branch_and_normalize = parts.kernels.region(pointwise.add_branch_and_normalize)
+        self._add_branch = parts.kernels.compile(pointwise.bias_dropout_add)
+        self._add_branch_and_normalize = parts.kernels.compile(pointwise.bias_dropout_add_norm)
         # The other module, core_attn, needs nothing here: every attention kernel recomputes its scores.
         self._recompute_mlp = module in parts.kernels.config.recomputed_modules
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from megalite.config.model import ModelConfig
 from megalite.core.context_parallel import split_sequence
 from megalite.core.kernels.attention import DropoutKeys
-from megalite.core.kernels.attention_mask import Visibility
+from megalite.core.kernels.attention_mask import AttentionMask
 from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
-from megalite.core.rng import DropoutSite
-from megalite.core.tensor_parallel.activations import StreamCut
+from megalite.core.rng import DropoutMasks
+from megalite.core.tensor_parallel.activations import ActivationSharding
 from megalite.core.tensor_parallel.norm import Norm
 
 
@@ -46,9 +46,9 @@ class Parts:
             kernels=self.kernels,
         )
 
-    def hidden_dropout(self, name: str) -> DropoutSite:
-        features = StreamCut(self.mpu).own_features(self.config.hidden_size)
-        return DropoutSite(name, self.config.hidden_dropout, features, self.mpu.device)
+    def hidden_dropout(self, name: str) -> DropoutMasks:
+        features = ActivationSharding(self.mpu).local_features(self.config.hidden_size)
+        return DropoutMasks(name, self.config.hidden_dropout, features, self.mpu.device)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class Inputs:
     tokens: Tensor
     positions: Tensor
     rotation: tuple[Tensor, Tensor] | None  # cosines and sines
-    visibility: Visibility
+    visibility: AttentionMask
     dropout: DropoutKeys | None  # None in evaluation
     own_token_keys: Tensor | None  # those of `dropout` for the tokens of this rank's residual stream
     cache: dict[object, tuple[Tensor, Tensor]] | None = None  # in sampling: each layer's earlier keys and values

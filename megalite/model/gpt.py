@@ -5,9 +5,9 @@ from torch import Tensor
 from megalite.core.context_parallel import split_sequence
 from megalite.core.kernels import pointwise
 from megalite.core.kernels.attention import DropoutKeys
-from megalite.core.kernels.attention_mask import Visibility
+from megalite.core.kernels.attention_mask import AttentionMask
 from megalite.core.rng import DropoutMask, name_key, token_keys
-from megalite.core.tensor_parallel.activations import StreamCut
+from megalite.core.tensor_parallel.activations import ActivationSharding
 from megalite.core.tensor_parallel.cross_entropy import VocabParallelHead
 from megalite.core.tensor_parallel.embedding import PositionEmbedding, VocabParallelEmbedding
 from megalite.core.units import Context, Microbatch, Model, Objective, Unit, accumulation_dtype
@@ -33,7 +33,7 @@ class Embedding(Unit):
         learned, rows = config.positions == "learned_absolute", config.max_position_embeddings or parts.seq_length
         self.position_embeddings = PositionEmbedding(rows, hidden, mpu, std=std) if learned else None
         self._dropout = parts.hidden_dropout("embedding.output")
-        self._add_and_drop = parts.kernels.region(_add_and_drop)
+        self._add_and_drop = parts.kernels.compile(_add_and_drop)
 
     def forward(self, hidden: None, context: Context) -> tuple[Tensor, None]:
         inputs, sink, site = context.inputs, context.sink, self._dropout
@@ -84,9 +84,9 @@ class GPT(Model):
             tokens=tokens.flatten(),
             positions=positions,
             rotation=self._rotary.at(positions) if self._rotary else None,
-            visibility=Visibility(tokens.device, documents, tensors.get("document_offsets")),
+            visibility=AttentionMask(tokens.device, documents, tensors.get("document_offsets")),
             dropout=dropout,
-            own_token_keys=StreamCut(parts.mpu).own_tokens(dropout.tokens.flatten()) if dropout else None,
+            own_token_keys=ActivationSharding(parts.mpu).local_tokens(dropout.tokens.flatten()) if dropout else None,
         )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megalite.core.expert_parallel import count_values
+from megalite.core.kernels.gemm import Gemm
 from megalite.core.sharding import ParamSpec, ShardedModule
 from megalite.core.units import GradientSink, Tallied, accumulation_dtype, weight_gradient
 from megalite.model.builder import Parts
@@ -18,16 +19,16 @@ class _WideProduct(torch.autograd.Function):
     """x @ weight.T in at least fp32, which saves neither widened copy."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, sink: GradientSink | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, gemm: Gemm, sink: GradientSink | None) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.rest, wide = (weight, sink), accumulation_dtype(x.dtype)
-        return x.to(wide) @ weight.to(wide).t()
+        ctx.rest, wide = (weight, gemm, sink), accumulation_dtype(x.dtype)
+        return gemm.forward(x.to(wide), weight.to(wide))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, sink) = ctx.saved_tensors, ctx.rest
-        weight_grad = weight_gradient(weight, lambda total: total.add_(grad.t() @ x.to(grad.dtype)), sink)
-        return (grad @ weight.to(grad.dtype)).to(x.dtype), weight_grad, None
+        (x,), (weight, gemm, sink) = ctx.saved_tensors, ctx.rest
+        weight_grad = weight_gradient(weight, lambda total: total.add_(gemm.wgrad(grad, x.to(grad.dtype))), sink)
+        return gemm.dgrad(grad, weight.to(grad.dtype)).to(x.dtype), weight_grad, None, None
 
 
 class Gate(ShardedModule):
@@ -35,12 +36,13 @@ class Gate(ShardedModule):
 
     def __init__(self, outputs: int, parts: Parts, *, bias: bool) -> None:
         super().__init__(parts.mpu)
+        self.gemm = parts.kernels.gemm
         spec = ParamSpec(shape=(outputs, parts.config.hidden_size), std=parts.config.init_method_std, kind="matrix")
         self.weight = self.declare("weight", spec)
         self.bias = self.declare("bias", ParamSpec(kind="vector", shape=(outputs,))) if bias else None
 
     def forward(self, x: Tensor, sink: GradientSink | None) -> Tensor:
-        logits = _WideProduct.apply(x, self.weight, sink)
+        logits = _WideProduct.apply(x, self.weight, self.gemm, sink)
         return logits if self.bias is None else logits + self.bias
 
 

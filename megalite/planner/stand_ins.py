@@ -63,7 +63,7 @@ class MeteredKernels(Kernels):
         if asked or not (masks or config.model.window_size):  # with no mask, SDPA's kernel is like flash-attn's
             self.flash_attn = cast(Any, SimpleNamespace(flash_attn_func=self._flash, flash_attn_varlen_func=self._rows))
 
-    def region(self, function: Function, **options: Any) -> Function:
+    def compile(self, function: Function, **options: Any) -> Function:
         return cast(Function, lambda *args: self._fused(function, args)) if self._fuses else function
 
     def _flash(self, q: Tensor, k: Tensor, v: Tensor, window_size: Any = None, **options: Any) -> Tensor:

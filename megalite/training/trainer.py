@@ -26,8 +26,8 @@ from megalite.core.pipeline.partition import make_stages
 from megalite.core.pipeline.program import Program, add_communication
 from megalite.core.pipeline.schedules import forward_schedule, training_schedule
 from megalite.core.pipeline.stage import Outcome, Stage
-from megalite.core.rng import initialize
-from megalite.core.tensor_parallel.activations import StreamCut
+from megalite.core.rng import init_shard
+from megalite.core.tensor_parallel.activations import ActivationSharding
 from megalite.core.train_state import LossScale, TrainState
 from megalite.core.units import Context, Microbatch, Model, Objective, Unit
 from megalite.core.zero.store import ParameterStore
@@ -137,7 +137,7 @@ class Trainer:
             if ranks[number] == mpu.pp.index
         }
         tokens = config.run.micro_batch_size * config.data.seq_length // mpu.cp.size
-        message_shape = StreamCut(mpu).local_shape(model.hidden_shape or (tokens, config.model.hidden_size))
+        message_shape = ActivationSharding(mpu).local_shape(model.hidden_shape or (tokens, config.model.hidden_size))
         self._executor = Executor(own_stages, len(ranks), self.store.param_gatherer, mpu, message_shape, kernels.dtype)
         self._program = functools.cache(self._lower)
         self._executor.connect(self._program(1, True))
@@ -152,7 +152,7 @@ class Trainer:
 
     def initialize_weights(self) -> None:
         for piece in self.store.local_shards("weight"):
-            initialize(piece, self.config.run.seed)
+            init_shard(piece, self.config.run.seed)
         self.store.copy_main_to_model()
 
     def step(self, microbatches: Sequence[Microbatch], own_requests: OwnRequests = tuple) -> StepResult:

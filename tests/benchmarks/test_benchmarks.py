@@ -93,8 +93,8 @@ def with_windows_ignored(config, mpu):
 
 
 def with_dropout_in_sixteenths(config, mpu):
-    site = gpu_checks.DropoutSite
-    gpu_checks.DropoutSite = lambda name, probability, *rest: site(name, round(16 * probability) / 16, *rest)
+    site = gpu_checks.DropoutMasks
+    gpu_checks.DropoutMasks = lambda name, probability, *rest: site(name, round(16 * probability) / 16, *rest)
     return gpu_checks.drops_its_share(config, mpu)
 
 

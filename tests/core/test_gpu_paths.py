@@ -10,9 +10,9 @@ import torch
 from megalite.cluster import launch
 from megalite.config.parallel import ComputeConfig
 from megalite.core.kernels.attention import CausalAttention
-from megalite.core.kernels.attention_mask import Visibility
+from megalite.core.kernels.attention_mask import AttentionMask
 from megalite.core.kernels.backends import Kernels, Packages
-from megalite.core.rng import DropoutSite
+from megalite.core.rng import DropoutMasks
 from tests.support.fake_kernels import choose, lose_the_compiler, record_with_packages
 from tests.support.jobs import GRID, OVERLAP, PP2, SP, TP2, assert_same_bits, assert_same_run, distance
 
@@ -43,14 +43,14 @@ def test_flash_attn_and_apex_are_called_rightly(model, attention, norm, request,
 
 def sdpa(dropout=0.0):
     device = torch.device("cpu")
-    return CausalAttention(Kernels(ComputeConfig(no_compile=True), device), DropoutSite("", dropout, range(0), device))
+    return CausalAttention(Kernels(ComputeConfig(no_compile=True), device), DropoutMasks("", dropout, range(0), device))
 
 
 def test_attention_never_takes_torchs_unfused_kernel_unnoticed(monkeypatch):
     q, attention = torch.randn(1, 5, 2, 3), sdpa()
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)  # this torch has no GPU kernel that would take it
     with pytest.warns(UserWarning, match="no fused attention takes torch.float32 heads of 3"):
-        assert attention._sdpa(q, q, q, Visibility(q.device), None, 0.0) is None
+        assert attention._sdpa(q, q, q, AttentionMask(q.device), None, 0.0) is None
 
 
 @pytest.mark.parametrize(("dropout", "offered"), [(0.0, True), (0.125, True), (0.1, False)])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from megalite.core.rng import DropoutSite, hash64, initialize, mix32, token_keys
+from megalite.core.rng import DropoutMasks, hash64, init_shard, mix32, token_keys
 from megalite.core.sharding import Box, LocalShard, ParamSpec
 from tests.support import reference_gpt
 
@@ -24,7 +24,7 @@ def test_the_hashes_give_their_published_values():
 def test_an_initial_value_depends_only_on_its_index_even_past_32_bits():
     spec = ParamSpec(name="table", shape=(2**21, 2**13), std=0.5)
     piece = LocalShard(spec, Box((2**21 - 2, 5), (2, 3)), torch.empty(2, 3, dtype=torch.float64))
-    initialize(piece, seed=3)
+    init_shard(piece, seed=3)
     indices = [row * 2**13 + column for row in (2**21 - 2, 2**21 - 1) for column in (5, 6, 7)]
     uniforms = [((int(bits) >> 12) + 0.5) / 2**52 for bits in reference_gpt.hash64("3/table", indices)]
     assert piece.values.flatten().tolist() == [float(np.float32(NormalDist(0, 0.5).inv_cdf(u))) for u in uniforms]
@@ -46,7 +46,7 @@ def test_initial_weights_have_megatrons_distributions(gpt2):
 
 def test_dropout_masks_have_the_right_rate_and_no_correlation():
     def mask(site="a", seed=0, first_token=0):
-        return DropoutSite(site, 0.3, range(1024), CPU).mask(token_keys(seed, first_token, 1024, CPU)).kept().double()
+        return DropoutMasks(site, 0.3, range(1024), CPU).mask(token_keys(seed, first_token, 1024, CPU)).kept().double()
 
     base = mask()
     masks = [base, mask(site="b"), mask(seed=1), mask(first_token=2**32), base.roll(1, 0), base.roll(1, 1), base.T]

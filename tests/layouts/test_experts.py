@@ -122,11 +122,11 @@ def test_sixteen_ranks_with_every_axis(llama):
 def print_rows_of_each_dispatch(mpu):
     lose_the_compiler(mpu)
 
-    def init(dispatch, *args, original=expert_parallel.Dispatch.__init__):
+    def init(dispatch, *args, original=expert_parallel.TokenDispatcher.__init__):
         original(dispatch, *args)
         print(f"rows {sum(dispatch.sizes)}")
 
-    expert_parallel.Dispatch.__init__ = init
+    expert_parallel.TokenDispatcher.__init__ = init
 
 
 def test_the_pass_in_which_stages_compile_spreads_its_tokens(mixture):
@@ -163,8 +163,8 @@ def count_own_tokens_only(mpu):
 
 
 def skip_the_return_trip(mpu):
-    expert_parallel.Dispatch.send_weights = lambda self, weights, send=expert_parallel.Dispatch.send_weights: send(
-        self, weights.detach()
+    expert_parallel.TokenDispatcher.dispatch_probs = (
+        lambda self, weights, send=expert_parallel.TokenDispatcher.dispatch_probs: send(self, weights.detach())
     )
 
 

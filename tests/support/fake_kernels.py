@@ -18,7 +18,9 @@ def flash_attn_func(
     shift, mask = k.shape[1] - q.shape[1], torch.ones(q.shape[1], k.shape[1], dtype=torch.bool)
     mask = mask.tril(shift).triu(shift - window_size[0]) if window_size[0] >= 0 else mask.tril(shift)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, enable_gqa=True).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, scale=softmax_scale, enable_gqa=True).transpose(
+        1, 2
+    )
 
 
 def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options):

@@ -251,7 +251,7 @@ def test_a_planted_fault_is_named(gpt2, verify, monkeypatch, plant, flags, dp, m
 
 def test_a_compiled_region_that_is_wrong_is_named(gpt2, verify, monkeypatch):
     def compile_wrongly(function, **options):
-        return (lambda *args: 1.01 * function(*args)) if function is pointwise.activate else function
+        return (lambda *args: 1.01 * function(*args)) if function is pointwise.bias_activation else function
 
     monkeypatch.setattr(torch, "compile", compile_wrongly)
     status, output = verify(gpt2.without("--no-compile"))

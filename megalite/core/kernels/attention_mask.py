@@ -1,50 +1,64 @@
-"""Which keys a query sees: itself and earlier ones, of its own document, within the layer's window."""
+"""The attention mask: causal, within a packed document, and within a layer's sliding window."""
 
 import torch
 from torch import Tensor
 
 
-class Visibility:
-    """Of one microbatch, in the form that each attention path wants. All layers share it."""
+class AttentionMask:
+    """One microbatch's mask, in the form that each attention kernel takes. All layers share it and its caches.
 
-    def __init__(self, device: torch.device, documents: Tensor | None = None, offsets: Tensor | None = None) -> None:
+    `queries` and `keys` are ranges of positions in the sequence.
+    """
+
+    def __init__(
+        self, device: torch.device, document_ids: Tensor | None = None, cu_seqlens: Tensor | None = None
+    ) -> None:
         self._device = device
-        self.documents = documents  # [batch, seq], equal within a document
-        self._offsets = {} if documents is None else {range(documents.shape[1]): offsets}
+        self.document_ids = document_ids  # [batch, seq], equal within a document
+        self._cu_seqlens: dict[range, Tensor] = {}
+        if document_ids is not None and cu_seqlens is not None:
+            self._cu_seqlens[range(document_ids.shape[1])] = cu_seqlens
         self._biases: dict[object, Tensor] = {}
 
-    def offsets(self, places: range) -> Tensor:
-        """int32: where each document starts, and the last ends, if only these places of each sample are flattened."""
-        assert self.documents is not None
-        length = self.documents.shape[1]
-        if (offsets := self._offsets.get(places)) is None:  # documents outside the places become empty
-            whole = self.offsets(range(length))
-            offsets = whole // length * len(places) + (whole % length - places.start).clamp(0, len(places))
-            self._offsets[places] = offsets
-        return offsets
+    def cu_seqlens(self, positions: range) -> Tensor:
+        """Return the int32 document boundaries, if only these positions of each sample are flattened."""
+        assert self.document_ids is not None
+        if positions not in self._cu_seqlens:  # documents outside the positions become empty
+            length = self.document_ids.shape[1]
+            full = self._cu_seqlens[range(length)]
+            sample_starts = full // length * len(positions)
+            within_sample = (full % length - positions.start).clamp(0, len(positions))
+            self._cu_seqlens[positions] = sample_starts + within_sample
+        return self._cu_seqlens[positions]
 
-    def mask(self, queries: range, keys: range, window: int | None) -> Tensor:
-        """[batch or 1, queries, keys], for these places in the sequence."""
-        rows, columns = (torch.arange(each.start, each.stop, device=self._device) for each in (queries, keys))
+    def chunk_bias(self, queries: range, keys: range, window: int | None, dtype: torch.dtype) -> Tensor:
+        """Return 0 or minus infinity for the last keys, as [batch or 1, queries, n]. No earlier key is masked."""
+        if self.document_ids is not None or window is not None:
+            return _as_bias(self._visible(queries, keys, window), dtype)
+        if len(queries) not in self._biases:
+            self._biases[len(queries)] = _as_bias(self._visible(queries, queries, None), dtype)
+        return self._biases[len(queries)]
+
+    def sdpa_bias(self, queries: range, window: int | None, dtype: torch.dtype) -> Tensor:
+        """Return [batch or 1, 1, queries, keys]. Given a boolean mask, SDPA would make and keep this in each layer."""
+        if (queries, window) not in self._biases:
+            visible = self._visible(queries, range(queries.stop), window)
+            self._biases[queries, window] = _as_bias(visible.unsqueeze(1), dtype)
+        return self._biases[queries, window]
+
+    def _visible(self, queries: range, keys: range, window: int | None) -> Tensor:
+        """Return booleans, as [batch or 1, queries, keys]."""
+        rows = torch.arange(queries.start, queries.stop, device=self._device)
+        columns = torch.arange(keys.start, keys.stop, device=self._device)
         distance = (rows[:, None] - columns)[None]
-        visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
-        if (ids := self.documents) is not None:
-            visible = visible & (ids[:, queries.start : queries.stop, None] == ids[:, None, keys.start : keys.stop])
+        visible = distance >= 0
+        if window is not None:
+            visible = visible & (distance < window)
+        if self.document_ids is not None:
+            query_documents = self.document_ids[:, queries.start : queries.stop, None]
+            key_documents = self.document_ids[:, None, keys.start : keys.stop]
+            visible = visible & (query_documents == key_documents)
         return visible
-
-    def band(self, queries: range, keys: range, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[batch or 1, queries, the last keys]: 0 or minus infinity. No earlier key is hidden."""
-        if self.documents is not None or window is not None:
-            return _as_bias(self.mask(queries, keys, window), dtype)
-        if (key := len(queries)) not in self._biases:
-            self._biases[key] = _as_bias(self.mask(queries, queries, None), dtype)
-        return self._biases[key]
-
-    def bias(self, queries: range, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[batch or 1, 1, queries, keys up to the last query]. From a mask, each layer would make and keep its own."""
-        if (key := (queries, window)) not in self._biases:
-            self._biases[key] = _as_bias(self.mask(queries, range(queries.stop), window).unsqueeze(1), dtype)
-        return self._biases[key]
 
 
 def _as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""The kernels that a job runs with."""
+"""Chooses a job's kernels: torch.compile, the attention backend, GEMMs, and flash-attn and apex if installed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ import torch
 import torch.fx.experimental._config as shape_config
 
 from megalite.config.parallel import ComputeConfig
-from megalite.core.kernels import gemm as matmul
+from megalite.core.kernels import gemm
+
+TF32_OVERRIDE = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"  # NVIDIA's images set it, and torch then starts with TF32 on
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,11 +27,12 @@ class Kernels:
     """The choices that follow from the flags, the device and what is installed.
 
     An optional kernel is chosen here, has a flag in `PLAIN_KERNELS`, and notes in `ran` that it was called. A compiled
-    region is noted when it is built.
+    function is noted when it is built.
     """
 
     def __init__(self, config: ComputeConfig, device: torch.device) -> None:
-        self.config, self.device = config, device
+        self.config = config
+        self.device = device
         self.dtype: torch.dtype = getattr(torch, config.precision)
         self.notices: list[str] = []
         self.ran: set[str] = set()
@@ -40,24 +43,34 @@ class Kernels:
 
         packages = Packages(device)
         self._choose_attention(packages)
-        self.gemm = self._choose_matmuls(packages)
+        self.gemm = self._choose_gemm(packages)
         # apex computes in fp32, whatever it is given.
         self.apex_norms = None if config.fp64 or config.no_persist_layer_norm else packages.apex_norms()
         self.apex_adam = None if config.fp64 or config.no_fused_adam else packages.apex_adam()
         self.notices += packages.problems
 
     def _set_cuda_precision(self) -> bool:
-        """Return whether fp32 matmuls use TF32."""
-        matmul.set_cuda_precision(tf32=self.config.tf32)
-        if self.dtype == torch.float32 and self.config.tf32 is False and os.environ.get(matmul.TF32_OVERRIDE) == "1":
+        """Make cuBLAS sum in fp32, and return whether fp32 matmuls use TF32. A `tf32` of None leaves it to the script.
+
+        False undoes only the override. Under it, torch cannot tell whether a script has also asked for TF32.
+        """
+        settings = torch.backends.cuda.matmul
+        # By default, the partial sums of a split-K matmul may be added in 16 bits.
+        settings.allow_bf16_reduced_precision_reduction = False
+        settings.allow_fp16_reduced_precision_reduction = False
+        undoes_override = self.config.tf32 is False and os.environ.get(TF32_OVERRIDE) == "1"
+        if self.config.tf32 or undoes_override:
+            settings.allow_tf32 = self.config.tf32
+        if undoes_override and self.dtype == torch.float32:
             self.notices.append(
-                f"TF32 is off in spite of {matmul.TF32_OVERRIDE}=1. It is faster: give --tf32, "
+                f"TF32 is off in spite of {TF32_OVERRIDE}=1. It is faster: give --tf32, "
                 "or set that variable to 0 and turn TF32 on in your script"
             )
-        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return settings.fp32_precision == "tf32"
 
     def _choose_attention(self, packages: Packages) -> None:
-        config, on_gpu = self.config, self.device.type == "cuda"
+        config = self.config
+        on_gpu = self.device.type == "cuda"
         wanted = config.attention_backend in ("auto", "flash") and self.dtype.itemsize == 2
         self.flash_attn = packages.flash_attn() if wanted else None
         if self.flash_attn is None and config.asks_for_flash_attn:
@@ -65,28 +78,34 @@ class Kernels:
         self.cudnn_attention = config.attention_backend != "flash"
         # GPUs have no fused attention in fp64, and SDPA's fallback would keep every score for backward.
         self.fused_attention = config.attention_backend not in ("unfused", "local") and not (on_gpu and config.fp64)
-        if not on_gpu and self.compiled and matmul.operand_dtype(self.dtype, self.device).itemsize == 2:
+        if not on_gpu and self.compiled and gemm.operand_dtype(self.dtype, self.device).itemsize == 2:
             # SDPA's CPU kernel makes poor use of 16-bit instructions. Plain matmuls take about half as long.
             self.fused_attention = config.attention_backend == "fused"
         # Fused kernels take no dropout mask. They draw their own, which then depends on the layout.
         self.fused_attention_dropout = self.fused_attention and on_gpu and not config.deterministic_mode
 
-    def _choose_matmuls(self, packages: Packages) -> matmul.Gemm:
+    def _choose_gemm(self, packages: Packages) -> gemm.Gemm:
         fuses_wgrad = self.dtype.itemsize == 2 and not self.config.no_gradient_accumulation_fusion
-        return matmul.Gemm(
+        return gemm.Gemm(
             apex_wgrad=packages.apex_wgrad() if fuses_wgrad else None,
-            addmm_wgrad=fuses_wgrad and matmul.has_addmm_wgrad(self.dtype, self.device),
-            grouped_mm=not self.config.no_moe_grouped_gemm and matmul.has_grouped_mm(self.dtype, self.device),
+            addmm_wgrad=fuses_wgrad and gemm.has_addmm_wgrad(self.dtype, self.device),
+            grouped_mm=not self.config.no_moe_grouped_gemm and gemm.has_grouped_mm(self.dtype, self.device),
             ran=self.ran,
         )
 
     def describe(self, *, attention_dropout: bool, experts: bool) -> str:
         fused = self.fused_attention_dropout if attention_dropout else self.fused_attention
-        attention = "matmuls" if not fused else "flash-attn" if self.flash_attn else "SDPA"
+        attention = "matmuls"
+        if fused:
+            attention = "flash-attn" if self.flash_attn else "SDPA"
         pointwise = "compiled" if self.compiled else "uncompiled"
         norms = "by apex" if self.apex_norms else pointwise
-        wgrad = "by apex" if self.gemm.apex_wgrad else "by addmm" if self.gemm.addmm_wgrad else "unfused"
-        adam = "unfused" if self.config.no_fused_adam else "by apex" if self.apex_adam else "by torch"
+        wgrad = "by addmm" if self.gemm.addmm_wgrad else "unfused"
+        if self.gemm.apex_wgrad:
+            wgrad = "by apex"
+        adam = "unfused" if self.config.no_fused_adam else "by torch"
+        if self.apex_adam:
+            adam = "by apex"
         parts = [f"attention by {attention}", f"norms {norms}", f"other pointwise work {pointwise}"]
         parts += [f"weight gradients {wgrad}", f"Adam {adam}"]
         if experts:
@@ -95,7 +114,7 @@ class Kernels:
             parts.append("fp32 matmuls in TF32")
         return ", ".join(parts)
 
-    def region(self, function: Function, *, dynamic: bool = False) -> Function:
+    def compile(self, function: Function, *, dynamic: bool = False) -> Function:
         """Compile a function of pointwise operations and reductions. It must not communicate or touch a bucket."""
         if not self.compiled:
             return function
@@ -127,17 +146,15 @@ class Kernels:
 def keep_freed_memory() -> None:
     """Give a CPU what torch's caching allocator gives a GPU. By default, each large tensor faults its pages in anew."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        trim_threshold = -1  # the options' numbers in malloc.h
+        mmap_max = -4
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, -1)
         mallopt(mmap_max, 0)
 
 
-# flash-attn and NVIDIA's apex, where they are installed. apex builds each of its extensions only on request.
-
-
 class Packages:
-    """Each method gives a module, or None if the device cannot use it. Nothing is imported until it is asked for."""
+    """Imports flash-attn and apex's extensions, each when it is asked for. None means that it cannot be used."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -163,13 +180,13 @@ class Packages:
         return self._load("apex's weight-gradient kernel", "fused_weight_gradient_mlp_cuda")
 
     def try_all(self) -> list[str]:
-        """The `problems` of every package, whatever a job would use."""
+        """Return the `problems` of every package, whatever a job would use."""
         for load in (self.flash_attn, self.apex_adam, self.apex_norms, self.apex_wgrad):
             load()
         return self.problems
 
     def _load(self, title: str, *names: str) -> ModuleType | None:
-        """The last of the modules. The first says whether the package is installed."""
+        """Import the modules, and return the last. The first says whether the package is installed."""
         if self._device.type != "cuda" or importlib.util.find_spec(names[0]) is None:
             return None
         try:

@@ -1,4 +1,8 @@
-"""Attention from plain matmuls, a few queries at a time, with a dropout mask that every layout agrees on."""
+"""Unfused attention, a chunk of queries at a time, with a dropout mask that every layout agrees on.
+
+As in FlashAttention (Dao et al., arXiv 2205.14135), forward saves each row's log-sum-exp (lse), and backward recomputes
+the scores from it. Queries are [batch, kv heads, queries x heads per kv head, d], so one matmul serves a GQA group.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,123 +11,119 @@ import torch
 from torch import Tensor
 
 from megalite.core.kernels import pointwise
-from megalite.core.kernels.attention_mask import Visibility
+from megalite.core.kernels.attention_mask import AttentionMask
 from megalite.core.kernels.backends import Kernels
 from megalite.core.kernels.gemm import operand
 from megalite.core.rng import DropoutMask
 from megalite.core.units import accumulation_dtype
 
-_LEAST_QUERIES, _MOST_QUERIES = 128, 256
+_MIN_CHUNK = 128
+_MAX_CHUNK = 256
 
 
-def _weights(scores: Tensor, mask: DropoutMask | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Not yet divided by their sum, which is cheaper on the output. Also each row's peak, and that sum."""
+def _softmax_numerator(scores: Tensor, dropout: DropoutMask | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Return exp(scores - row max) after dropout, the row max and the row sum. Dividing the output is cheaper."""
     wide = scores.to(accumulation_dtype(scores.dtype))
-    peak = wide.amax(-1, keepdim=True)
-    weights = (wide - peak).exp()
-    return pointwise.dropout(weights, mask, 1).to(scores.dtype), peak, weights.sum(-1, keepdim=True)
+    row_max = wide.amax(-1, keepdim=True)
+    numerator = (wide - row_max).exp()
+    return pointwise.dropout(numerator, dropout, 1).to(scores.dtype), row_max, numerator.sum(-1, keepdim=True)
 
 
-def _overwrite_with_weights_and_grads(
-    scores: Tensor, weight_grads: Tensor, log_sums: Tensor, mean_grads: Tensor, mask: DropoutMask | None
-) -> None:
-    """`scores` become the weights, and `weight_grads` the gradients of the scores."""
-    probabilities = (scores - log_sums).exp()
-    weights = pointwise.dropout(probabilities, mask, 1)
-    weight_grads.copy_(weights * weight_grads - probabilities * mean_grads)
-    scores.copy_(weights)
+def _softmax_backward(scores: Tensor, grads: Tensor, lse: Tensor, delta: Tensor, dropout: DropoutMask | None) -> None:
+    """In place, turn `scores` into the probabilities after dropout, and their `grads` into those of the scores."""
+    probs = (scores - lse).exp()
+    kept_probs = pointwise.dropout(probs, dropout, 1)
+    grads.copy_(kept_probs * grads - probs * delta)
+    scores.copy_(kept_probs)
 
 
-def _mean_grads(out: Tensor, grad: Tensor) -> Tensor:
-    """The weights' gradients, averaged by the weights."""
+def _delta(out: Tensor, grad: Tensor) -> Tensor:
+    """Return the row sums of out x grad, which FlashAttention calls D."""
     wide = accumulation_dtype(out.dtype)
     return (out.to(wide) * grad.to(wide)).sum(-1, keepdim=True)
 
 
 class ChunkedAttention:
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, dropout_scale: float, softmax_scale: float | None) -> None:
+        self.dropout_scale = dropout_scale
+        self.softmax_scale = softmax_scale
         # Dynamic, because each chunk sees a different number of keys.
-        self.weights = kernels.region(_weights, dynamic=True)
-        self.overwrite_with_weights_and_grads = kernels.region(_overwrite_with_weights_and_grads, dynamic=True)
-        self.mean_grads = kernels.region(_mean_grads)
+        self.softmax_numerator = kernels.compile(_softmax_numerator, dynamic=True)
+        self.softmax_backward = kernels.compile(_softmax_backward, dynamic=True)
+        self.delta = kernels.compile(_delta)
 
     def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        visibility: Visibility,
-        window: int | None,
-        mask: DropoutMask | None,
-        scale: float,
+        self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, window: int | None, dropout: DropoutMask | None
     ) -> Tensor:
-        """`scale` makes up for the dropped weights."""
-        return _Chunked.apply(q, k, v, visibility, window, mask, scale, self)
+        softmax_scale = q.shape[-1] ** -0.5 if self.softmax_scale is None else self.softmax_scale
+        dropout_scale = self.dropout_scale if dropout else 1.0
+        return _ChunkedAttention.apply(q, k, v, _Call(self, mask, window, dropout, softmax_scale, dropout_scale))
 
 
-class _Chunked(torch.autograd.Function):
-    """Inside, queries are [batch, groups, chunk x heads in a group, d], so that one matmul serves a whole group."""
+class _Call(NamedTuple):
+    functions: ChunkedAttention
+    mask: AttentionMask
+    window: int | None
+    dropout: DropoutMask | None
+    softmax_scale: float
+    dropout_scale: float
 
+
+class _ChunkedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        visibility: Visibility,
-        window: int | None,
-        mask: DropoutMask | None,
-        scale: float,
-        regions: ChunkedAttention,
-    ) -> Tensor:
-        queries, keys, values = _operands(q, k, v)
-        outputs, sums, peaks = [], [], []
-        for chunk in _chunks(q, k, window, mask):
-            scores = chunk.scores(queries[:, :, chunk.rows], chunk.of(keys), visibility, window)
-            weights, peak, total = regions.weights(scores, chunk.mask)
-            outputs.append(weights.flatten(2, 3) @ chunk.of(values))
-            peaks.append(peak)
-            sums.append(total)
-        total = torch.cat(sums, dim=2)
-        out = _ungrouped(torch.cat(outputs, dim=2) * (scale / total.flatten(2, 3)), q)
-        ctx.save_for_backward(q, k, v, out, torch.cat(peaks, dim=2) + total.log())
-        ctx.rest = visibility, window, mask, scale, regions
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+        queries, keys, values = _operands(q, k, v, call)
+        outputs, row_maxes, row_sums = [], [], []
+        for chunk in _chunks(q, k, call):
+            scores = chunk.scores(queries[:, :, chunk.rows], chunk.select(keys), call)
+            numerator, row_max, row_sum = call.functions.softmax_numerator(scores, chunk.dropout)
+            outputs.append(numerator.flatten(2, 3) @ chunk.select(values))
+            row_maxes.append(row_max)
+            row_sums.append(row_sum)
+        row_sum = torch.cat(row_sums, dim=2)
+        out = _ungrouped(torch.cat(outputs, dim=2) * (call.dropout_scale / row_sum.flatten(2, 3)), q)
+        lse = torch.cat(row_maxes, dim=2) + row_sum.log()
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.call = call
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, log_sums = ctx.saved_tensors
-        visibility, window, mask, scale, regions = ctx.rest
-        queries, keys, values = _operands(q, k, v)
-        grads = _grouped(grad if scale == 1 else grad * scale, k.shape[2])
-        mean_grads = regions.mean_grads(out.detach(), grad).unflatten(2, (k.shape[2], -1)).transpose(1, 2)
+        q, k, v, out, lse = ctx.saved_tensors
+        call: _Call = ctx.call
+        kv_heads = k.shape[2]
+        queries, keys, values = _operands(q, k, v, call)
+        out_grads = _grouped(grad if call.dropout_scale == 1 else grad * call.dropout_scale, kv_heads)
+        delta = call.functions.delta(out.detach(), grad).unflatten(2, (kv_heads, -1)).transpose(1, 2)
         query_grads = []
-        key_grads, value_grads = (torch.zeros_like(keys, dtype=log_sums.dtype) for _ in range(2))
-        for chunk in _chunks(q, k, window, mask):
-            own_queries, own_grads = (x[:, :, chunk.rows].contiguous() for x in (queries, grads))
-            seen_keys = chunk.of(keys)
-            weights = chunk.scores(own_queries, seen_keys, visibility, window)
-            score_grads = (own_grads @ chunk.of(values).mT).view(weights.shape)
-            by_row = (
-                x[:, :, chunk.places].clone(memory_format=torch.contiguous_format) for x in (log_sums, mean_grads)
-            )
-            regions.overwrite_with_weights_and_grads(weights, score_grads, *by_row, chunk.mask)
-            weights, score_grads = weights.flatten(2, 3), score_grads.flatten(2, 3)
-            query_grads.append(score_grads @ seen_keys)
-            key_grads[:, :, chunk.seen] += score_grads.mT @ own_queries
-            value_grads[:, :, chunk.seen] += weights.mT @ own_grads
-        query_grad = _ungrouped(torch.cat(query_grads, dim=2).mul_(q.shape[-1] ** -0.5), q)
-        return query_grad, _ungrouped(key_grads, k), _ungrouped(value_grads, v), None, None, None, None, None
+        key_grad = torch.zeros_like(keys, dtype=lse.dtype)
+        value_grad = torch.zeros_like(keys, dtype=lse.dtype)
+        for chunk in _chunks(q, k, call):
+            chunk_queries = queries[:, :, chunk.rows].contiguous()
+            chunk_grads = out_grads[:, :, chunk.rows].contiguous()
+            chunk_keys = chunk.select(keys)
+            probs = chunk.scores(chunk_queries, chunk_keys, call)
+            score_grads = (chunk_grads @ chunk.select(values).mT).view(probs.shape)
+            chunk_lse = lse[:, :, chunk.indices].clone(memory_format=torch.contiguous_format)
+            chunk_delta = delta[:, :, chunk.indices].clone(memory_format=torch.contiguous_format)
+            call.functions.softmax_backward(probs, score_grads, chunk_lse, chunk_delta, chunk.dropout)
+            probs = probs.flatten(2, 3)
+            score_grads = score_grads.flatten(2, 3)
+            query_grads.append(score_grads @ chunk_keys)
+            key_grad[:, :, chunk.keys] += score_grads.mT @ chunk_queries
+            value_grad[:, :, chunk.keys] += probs.mT @ chunk_grads
+        query_grad = torch.cat(query_grads, dim=2).mul_(call.softmax_scale)
+        return _ungrouped(query_grad, q), _ungrouped(key_grad, k), _ungrouped(value_grad, v), None
 
 
-def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    groups = k.shape[2]
-    return _grouped(q, groups) * q.shape[-1] ** -0.5, _grouped(k, groups), _grouped(v, groups)
+def _operands(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> tuple[Tensor, Tensor, Tensor]:
+    kv_heads = k.shape[2]
+    return _grouped(q, kv_heads) * call.softmax_scale, _grouped(k, kv_heads), _grouped(v, kv_heads)
 
 
-def _grouped(x: Tensor, groups: int) -> Tensor:
-    """[batch, seq, heads, d] -> [batch, groups, seq x heads in a group, d]"""
-    return operand(x).unflatten(2, (groups, -1)).transpose(1, 2).contiguous().flatten(2, 3)
+def _grouped(x: Tensor, kv_heads: int) -> Tensor:
+    """[batch, seq, heads, d] -> [batch, kv heads, seq x heads per kv head, d]"""
+    return operand(x).unflatten(2, (kv_heads, -1)).transpose(1, 2).contiguous().flatten(2, 3)
 
 
 def _ungrouped(x: Tensor, like: Tensor) -> Tensor:
@@ -133,35 +133,38 @@ def _ungrouped(x: Tensor, like: Tensor) -> Tensor:
 
 
 class _Chunk(NamedTuple):
-    places: slice  # among the queries
-    rows: slice  # the same, of the grouped queries
-    queries: range  # the same, in the sequence
-    seen: slice  # the keys in reach
-    mask: DropoutMask | None
+    indices: slice  # of its queries
+    rows: slice  # the same, among the grouped queries
+    positions: range  # the same, in the sequence
+    keys: slice  # those in reach
+    dropout: DropoutMask | None
 
-    def of(self, x: Tensor) -> Tensor:
-        return x[:, :, self.seen].contiguous()  # or the matmul would copy it, more slowly
+    def select(self, keys_or_values: Tensor) -> Tensor:
+        return keys_or_values[:, :, self.keys].contiguous()  # or the matmul would copy it, more slowly
 
-    def scores(self, queries: Tensor, keys: Tensor, visibility: Visibility, window: int | None) -> Tensor:
-        """[batch, groups, queries, heads in a group, keys], and minus infinity where a key is hidden."""
-        scores = (queries @ keys.mT).unflatten(2, (len(self.queries), -1))
-        bias = visibility.band(self.queries, range(self.seen.start, self.seen.stop), window, scores.dtype)
+    def scores(self, queries: Tensor, keys: Tensor, call: _Call) -> Tensor:
+        """Return [batch, kv heads, queries, heads per kv head, keys], with minus infinity where a key is masked."""
+        scores = (queries @ keys.mT).unflatten(2, (len(self.positions), -1))
+        bias = call.mask.chunk_bias(self.positions, range(self.keys.start, self.keys.stop), call.window, scores.dtype)
         scores[..., -bias.shape[-1] :].add_(bias[:, None, :, None])
         return scores
 
 
-def _chunks(q: Tensor, k: Tensor, window: int | None, mask: DropoutMask | None) -> Iterator[_Chunk]:
-    length, groups = q.shape[1], k.shape[2]
-    sharing, earlier = q.shape[2] // groups, k.shape[1] - length
-    size = min(max(length // 4, _LEAST_QUERIES), _MOST_QUERIES)  # a chunk computes half a square of hidden scores
+def _chunks(q: Tensor, k: Tensor, call: _Call) -> Iterator[_Chunk]:
+    length = q.shape[1]
+    kv_heads = k.shape[2]
+    group_size = q.shape[2] // kv_heads
+    first_position = k.shape[1] - length
+    size = min(max(length // 4, _MIN_CHUNK), _MAX_CHUNK)  # a chunk computes half a square of masked scores
     for start in range(0, length, size):
         stop = min(start + size, length)
-        queries = range(earlier + start, earlier + stop)
-        seen = slice(max(queries.start + 1 - window, 0) if window else 0, queries.stop)
-        chunk_mask = mask and DropoutMask(
-            mask.tokens[:, None, start:stop, None].clone(),  # copies: a view's offset would be compiled in
-            mask.site.view(groups, 1, sharing, 1),
-            mask.columns[seen].clone(),
-            mask.threshold,
+        positions = range(first_position + start, first_position + stop)
+        first_key = max(positions.start + 1 - call.window, 0) if call.window else 0
+        keys = slice(first_key, positions.stop)
+        dropout = call.dropout and DropoutMask(
+            call.dropout.tokens[:, None, start:stop, None].clone(),  # copies: a view's offset would be compiled in
+            call.dropout.heads.view(kv_heads, 1, group_size, 1),
+            call.dropout.columns[keys].clone(),
+            call.dropout.threshold,
         )
-        yield _Chunk(slice(start, stop), slice(start * sharing, stop * sharing), queries, seen, chunk_mask)
+        yield _Chunk(slice(start, stop), slice(start * group_size, stop * group_size), positions, keys, dropout)

@@ -1,7 +1,6 @@
-"""Matrix products, and their accumulation into fp32 gradients."""
+"""The matrix products of linear layers: forward, dgrad, and wgrad with accumulation into an fp32 `main_grad`."""
 
 import functools
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -10,13 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-TF32_OVERRIDE = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"  # NVIDIA's images set it, and torch then starts with TF32 on
 _CACHED_ELEMENTS = 2**18
 
 
 @functools.cache
 def operand_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """The dtype in which to multiply. A CPU without 16-bit instructions is many times faster in fp32.
+    """Return the dtype in which to multiply. A CPU without 16-bit instructions is many times faster in fp32.
 
     The products are exact and the sums fp32 either way, as on a GPU.
     """
@@ -33,62 +31,71 @@ def operand(x: Tensor) -> Tensor:
     return x.to(operand_dtype(x.dtype, x.device))
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b, in the dtype of `a`."""
-    return (operand(a) @ operand(b)).to(a.dtype)
-
-
-def set_cuda_precision(*, tf32: bool | None) -> None:
-    """Make cuBLAS sum in fp32, and choose TF32. None leaves that to the script.
-
-    False undoes only the override. Under it, torch cannot tell whether a script has also asked for TF32.
-    """
-    settings = torch.backends.cuda.matmul
-    # By default, the partial sums of a split-K matmul may be added in 16 bits.
-    settings.allow_bf16_reduced_precision_reduction = False
-    settings.allow_fp16_reduced_precision_reduction = False
-    if tf32 or (tf32 is False and os.environ.get(TF32_OVERRIDE) == "1"):
-        settings.allow_tf32 = tf32
-
-
 @dataclass(frozen=True, kw_only=True)
 class Gemm:
-    """The products that have an optional kernel. By default they use none."""
+    """Every matmul with a weight goes through one of these, so a layer's kernels are chosen by giving it another.
+
+    `x` is [..., in], `grad` is [..., out] and `weight` is [out, in]. By default no optional kernel is used.
+    """
 
     apex_wgrad: ModuleType | None = None
     addmm_wgrad: bool = False
     grouped_mm: bool = False
     ran: set[str] = field(default_factory=set)  # see `Kernels.ran`
 
-    def add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None:
-        """total += a @ b, where `total` may be wider than the factors."""
-        a, b = operand(a), operand(b)
-        if a.dtype == total.dtype:
-            total.addmm_(a, b)
-        elif self.apex_wgrad and all(x.is_contiguous() for x in (total, a.t(), b)):  # it takes bare pointers
+    def forward(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        """Return x @ weight.T. With `out`, which has the operand dtype, both it and `x` are strided 3D batches."""
+        return _matmul(x, weight.t(), out)
+
+    def dgrad(self, grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        return _matmul(grad, weight, out)
+
+    def wgrad(self, grad: Tensor, x: Tensor) -> Tensor:
+        """Return grad.T @ x, for [tokens, features] inputs."""
+        return _matmul(grad.t(), x, None)
+
+    def accumulate_wgrad(self, main_grad: Tensor, grad: Tensor, x: Tensor) -> None:
+        """main_grad += grad.T @ x, where `main_grad` may be wider than the factors."""
+        grad = operand(grad)
+        x = operand(x)
+        if grad.dtype == main_grad.dtype:
+            main_grad.addmm_(grad.t(), x)
+        elif self.apex_wgrad and all(each.is_contiguous() for each in (main_grad, grad, x)):  # it takes bare pointers
             self.ran.add("apex wgrad")
-            self.apex_wgrad.wgrad_gemm_accum_fp32(b, a.t(), total)
+            self.apex_wgrad.wgrad_gemm_accum_fp32(x, grad, main_grad)
         elif self.addmm_wgrad:
             self.ran.add("addmm wgrad")
-            torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+            torch.addmm(main_grad, grad.t(), x, out_dtype=main_grad.dtype, out=main_grad)
         else:
-            # A CPU widens the whole addend before it adds. Done in pieces, that copy stays in the cache.
-            rows = max(1, _CACHED_ELEMENTS // total.shape[1]) if total.is_cpu else len(total)
-            for part, addend in zip(total.split(rows), (a @ b).split(rows), strict=True):
-                part.add_(addend)
+            # A CPU widens the whole addend before it adds. Done in chunks, that copy stays in the cache.
+            rows = max(1, _CACHED_ELEMENTS // main_grad.shape[1]) if main_grad.is_cpu else len(main_grad)
+            for chunk, addend in zip(main_grad.split(rows), self.wgrad(grad, x).split(rows), strict=True):
+                chunk.add_(addend)
 
-    def grouped(self, rows: Tensor, matrices: Tensor, sizes: Sequence[int], ends: Tensor) -> Tensor:
-        """Runs of rows, each times its own matrix. `ends` has the running sum of their `sizes`, on the device."""
+    def grouped_forward(self, x: Tensor, weights: Tensor, counts: Sequence[int], offsets: Tensor) -> Tensor:
+        """A grouped GEMM: `counts[e]` rows in turn meet `weights[e]`. `offsets` is their running sum, on the device."""
+        return self._grouped(x, weights.mT, counts, offsets)
+
+    def grouped_dgrad(self, grad: Tensor, weights: Tensor, counts: Sequence[int], offsets: Tensor) -> Tensor:
+        return self._grouped(grad, weights, counts, offsets)
+
+    def _grouped(self, rows: Tensor, matrices: Tensor, counts: Sequence[int], offsets: Tensor) -> Tensor:
         aligned = all(size % 8 == 0 for size in matrices.shape[1:])  # the kernel's rows must be multiples of 16 bytes
         if self.grouped_mm and aligned and len(rows):
             self.ran.add("grouped_mm")
-            return F.grouped_mm(rows, matrices, offs=ends)
-        wide = operand(rows)
-        out = wide.new_empty(len(rows), matrices.shape[-1])
-        for run, matrix, result in zip(wide.split(list(sizes)), matrices, out.split(list(sizes)), strict=True):
-            if len(run):
-                torch.mm(run, operand(matrix), out=result)
+            return F.grouped_mm(rows, matrices, offs=offsets)
+        inputs = operand(rows)
+        out = inputs.new_empty(len(rows), matrices.shape[-1])
+        for group, matrix, result in zip(inputs.split(list(counts)), matrices, out.split(list(counts)), strict=True):
+            if len(group):
+                torch.mm(group, operand(matrix), out=result)
         return out.to(rows.dtype)
+
+
+def _matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
+    if out is not None:
+        return torch.bmm(operand(a), operand(b).expand(len(a), -1, -1), out=out)
+    return (operand(a) @ operand(b)).to(a.dtype)
 
 
 def has_grouped_mm(dtype: torch.dtype, device: torch.device) -> bool:
@@ -100,7 +107,8 @@ def has_addmm_wgrad(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether addmm adds a 16-bit product into fp32. That depends on the GPU and on torch's build, so try it."""
     if device.type != "cuda":
         return False
-    total, ones = torch.ones(16, 16, device=device), torch.ones(16, 16, dtype=dtype, device=device)
+    total = torch.ones(16, 16, device=device)
+    ones = torch.ones(16, 16, dtype=dtype, device=device)
     try:
         torch.addmm(total, ones.t(), ones, out_dtype=total.dtype, out=total)
     except RuntimeError:

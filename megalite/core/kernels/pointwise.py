@@ -1,4 +1,4 @@
-"""Functions for `Kernels.region`. Compiled, each is about one pass over memory, with fp32 intermediates."""
+"""Norms, activations, dropout and rotary embeddings. Under `Kernels.compile`, each is about one pass over memory."""
 
 import math
 from typing import Any, NamedTuple
@@ -14,20 +14,20 @@ _B = 0.044715 * _A
 
 
 class NormWeights(NamedTuple):
-    gain: Tensor
+    weight: Tensor
     bias: Tensor | None  # None makes it RMSNorm
     epsilon: float
-    zero_centered: bool = False  # whether `gain` is stored minus 1
+    zero_centered: bool = False  # whether `weight` is stored minus 1
 
     @property
-    def whole_gain(self) -> Tensor:
-        return self.gain + 1 if self.zero_centered else self.gain
+    def scale(self) -> Tensor:
+        return self.weight + 1 if self.zero_centered else self.weight
 
 
 def normalize(x: Tensor, weights: NormWeights) -> Tensor:
     if weights.bias is None:
-        return F.rms_norm(x, x.shape[-1:], weights.whole_gain, weights.epsilon)
-    return F.layer_norm(x, x.shape[-1:], weights.whole_gain, weights.bias, weights.epsilon)
+        return F.rms_norm(x, x.shape[-1:], weights.scale, weights.epsilon)
+    return F.layer_norm(x, x.shape[-1:], weights.scale, weights.bias, weights.epsilon)
 
 
 def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -38,14 +38,16 @@ def dropout(x: Tensor, mask: DropoutMask | None, scale: float) -> Tensor:
     return x if mask is None else torch.where(mask.kept(), x * scale, 0)
 
 
-def add_branch(residual: Tensor, branch: Tensor, bias: Tensor | None, mask: DropoutMask | None, scale: float) -> Tensor:
-    return residual + dropout(add_bias(branch, bias), mask, scale)
+def bias_dropout_add(
+    residual: Tensor, x: Tensor, bias: Tensor | None, mask: DropoutMask | None, scale: float
+) -> Tensor:
+    return residual + dropout(add_bias(x, bias), mask, scale)
 
 
-def add_branch_and_normalize(
-    residual: Tensor, branch: Tensor, bias: Tensor | None, mask: DropoutMask | None, scale: float, norm: NormWeights
+def bias_dropout_add_norm(
+    residual: Tensor, x: Tensor, bias: Tensor | None, mask: DropoutMask | None, scale: float, norm: NormWeights
 ) -> tuple[Tensor, Tensor]:
-    residual = add_branch(residual, branch, bias, mask, scale)
+    residual = bias_dropout_add(residual, x, bias, mask, scale)
     return residual, normalize(residual, norm)
 
 
@@ -64,7 +66,7 @@ class _GeluBySigmoid(torch.autograd.Function):
         return grad * gate * (1 + x * (1 - gate) * (_A + 3 * _B * x * x))
 
 
-def activate(x: Tensor, bias: Tensor | None, kind: str) -> Tensor:
+def bias_activation(x: Tensor, bias: Tensor | None, kind: str) -> Tensor:
     x = add_bias(x, bias)
     if kind == "swiglu":
         gate, up = x.chunk(2, dim=-1)
@@ -76,12 +78,19 @@ def activate(x: Tensor, bias: Tensor | None, kind: str) -> Tensor:
     return F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turn the leading 2n channels of `x`, in pairs of i and i + n or of neighbours. `cos` and `sin` are [..., n].
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Rotate the leading 2n channels of `x`, in pairs of i and i + n or of neighbours. `cos` and `sin` are [..., n].
 
     The result always has the first order. Scores do not depend on it, since queries and keys are treated alike.
     """
     n = cos.shape[-1]
-    first, second = (x[..., : 2 * n : 2], x[..., 1 : 2 * n : 2]) if interleaved else (x[..., :n], x[..., n : 2 * n])
+    if interleaved:
+        first = x[..., 0 : 2 * n : 2]
+        second = x[..., 1 : 2 * n : 2]
+    else:
+        first = x[..., :n]
+        second = x[..., n : 2 * n]
     parts = [(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)]
-    return torch.cat(parts if 2 * n == x.shape[-1] else [*parts, x[..., 2 * n :]], dim=-1)
+    if 2 * n < x.shape[-1]:
+        parts.append(x[..., 2 * n :])
+    return torch.cat(parts, dim=-1)

@@ -1,5 +1,6 @@
-"""Layers whose weights are cut over the tensor ranks. Activations are [tokens, features].
+"""Tensor parallelism (Shoeybi et al., arXiv 1909.08053), with sequence parallelism (arXiv 2205.05198) and a 2D form.
 
-The residual stream is whole on each "tp" rank, or cut by tokens (sequence parallelism), or cut by features. The last
-is 2D: a second axis, "row", then cuts the samples and each matrix's other dimension.
+Activations are [tokens, features]. Between layers they are replicated over the TP group, or sharded by tokens (sequence
+parallelism), or sharded by features. The last is 2D: a second axis, "row", then shards the samples and each weight's
+other dimension.
 """

@@ -1,129 +1,199 @@
-"""Column- and row-parallel linear layers."""
+"""Column- and row-parallel linear layers. Their wgrad goes to a sink, which accumulates it into `main_grad`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megalite.core.comm import Group
-from megalite.core.kernels.gemm import matmul, operand
+from megalite.core.kernels.gemm import Gemm, operand
 from megalite.core.kernels.pointwise import add_bias
 from megalite.core.mpu import MPU
 from megalite.core.sharding import ParamSpec, ShardedModule
-from megalite.core.tensor_parallel import overlap
-from megalite.core.tensor_parallel.activations import StreamCut, WeightCut
-from megalite.core.units import GradientSink, add_product, weight_gradient
+from megalite.core.tensor_parallel.activations import ActivationSharding
+from megalite.core.tensor_parallel.overlap import all_gather_matmul, matmul_reduce_scatter
+from megalite.core.units import GradientSink, WgradFn, weight_gradient
 from megalite.errors import UserError
 
 
-class _GatherAndMultiply(torch.autograd.Function):
-    """gather(x) @ gather(weight).T. It saves only shards, and both collectives on x's side run beside a matmul."""
+class WeightSharding2D(NamedTuple):
+    """In 2D, a weight is all-gathered over "row" for each use, and never kept. In 1D the group has one rank."""
+
+    group: Group
+    dim: int
+
+    def gather(self, weight: Tensor) -> Tensor:
+        if weight.is_meta and weight.device != self.group.device:  # the planner runs on the meta device
+            raise UserError("this layer has no weights yet; call megalite.parallelize(model, mpu) first")
+        return self.group.all_gather(weight.detach(), self.dim).wait()
+
+    def reduce_scattering(self, gathered_wgrad: WgradFn) -> WgradFn:
+        """Turn the wgrad of the gathered weight into that of this rank's shard."""
+        if self.group.size == 1:
+            return gathered_wgrad
+
+        def wgrad(main_grad: Tensor) -> None:
+            shape = list(main_grad.shape)
+            shape[self.dim] *= self.group.size
+            gathered = main_grad.new_zeros(shape)
+            gathered_wgrad(gathered)
+            main_grad += self.group.reduce_scatter(gathered, self.dim).wait()
+
+        return wgrad
+
+
+class _LinearCall(NamedTuple):
+    weight_sharding: WeightSharding2D
+    input_group: Group  # over which the input is all-gathered
+    input_dim: int
+    overlap: bool
+    gemm: Gemm
+    sink: GradientSink | None
+
+
+class _AllGatherLinear(torch.autograd.Function):
+    """all_gather(x) @ weight.T. It saves only shards, and in backward both of x's collectives overlap a GEMM."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        group: Group,
-        dim: int,
-        cut: WeightCut,
-        sink: GradientSink | None,
-        in_pieces: bool,
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, call: _LinearCall) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.rest = weight, group, dim, cut, sink  # the sink knows the weight by identity, which saving would not keep
-        matrix, x = cut.gather(weight).flatten(0, -2), x if in_pieces else group.all_gather(x, dim).wait()
+        ctx.weight = weight  # the sink knows the weight by identity, which saving would not keep
+        ctx.call = call
+        matrix = call.weight_sharding.gather(weight).flatten(0, -2)
+        if not call.overlap:
+            x = call.input_group.all_gather(x, call.input_dim).wait()
         if x.shape[-1] != matrix.shape[-1]:
             raise UserError(
                 f"a linear layer that takes {matrix.shape[-1]} features on this rank got {x.shape[-1]}; "
                 "a model's input goes through megalite.split_input, and a row-parallel layer follows a column-parallel"
             )
-        return overlap.gather_and_multiply(x, matrix.t(), group)[0] if in_pieces else matmul(x, matrix.t())
+        if call.overlap:
+            return all_gather_matmul(x, matrix, call.gemm.forward, len(matrix), call.input_group)[0]
+        return call.gemm.forward(x, matrix)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, group, dim, cut, sink) = ctx.saved_tensors, ctx.rest
-        matrix, grad = cut.gather(weight).flatten(0, -2), operand(grad)
-        early = None if sink is not None and sink.delays_wgrad else group.all_gather(x, dim)
-        input_grad = group.reduce_scatter(matmul(grad, matrix).to(x.dtype), dim) if ctx.needs_input_grad[0] else None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (x,) = ctx.saved_tensors
+        weight_sharding, group, dim, _, gemm, sink = ctx.call
+        matrix = weight_sharding.gather(ctx.weight).flatten(0, -2)
+        grad = operand(grad)
 
-        def accumulate(total: Tensor) -> None:
-            gathered = (early or group.all_gather(x, dim)).wait()
-            add_product(total.flatten(0, -2), grad.flatten(0, -2).t(), gathered.flatten(0, -2), sink)
+        # The input's all-gather overlaps the dgrad GEMM, and the dgrad's reduce-scatter overlaps the wgrad GEMM.
+        delayed = sink is not None and sink.delays_wgrad
+        input_handle = None if delayed else group.all_gather(x, dim)
+        dgrad_handle = None
+        if ctx.needs_input_grad[0]:
+            dgrad_handle = group.reduce_scatter(gemm.dgrad(grad, matrix).to(x.dtype), dim)
 
-        weight_grad = weight_gradient(weight, cut.scattering(accumulate), sink)
-        return input_grad and input_grad.wait(), weight_grad, None, None, None, None, None
+        def wgrad(main_grad: Tensor) -> None:
+            gathered_x = (input_handle or group.all_gather(x, dim)).wait()
+            gemm.accumulate_wgrad(main_grad.flatten(0, -2), grad.flatten(0, -2), gathered_x.flatten(0, -2))
+
+        weight_grad = weight_gradient(ctx.weight, weight_sharding.reduce_scattering(wgrad), sink)
+        return dgrad_handle.wait() if dgrad_handle else None, weight_grad, None
 
 
-class _MultiplyAndScatter(torch.autograd.Function):
-    """reduce_scatter(x @ weight.T) over tokens, with the collective in pieces in both directions."""
+class _OverlappedRowLinear(torch.autograd.Function):
+    """reduce_scatter(x @ weight.T) over tokens, with the collective in chunks in both directions."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, group: Group, sink: GradientSink | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, group: Group, gemm: Gemm, sink: GradientSink | None) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.rest = weight, group, sink
-        return overlap.multiply_and_scatter(x, weight.t(), group)
+        ctx.args = weight, group, gemm, sink
+        return matmul_reduce_scatter(x, weight, gemm.forward, len(weight), group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, group, sink) = ctx.saved_tensors, ctx.rest
-        input_grad, pieces = overlap.gather_and_multiply(grad, weight, group)
+        (x,) = ctx.saved_tensors
+        weight, group, gemm, sink = ctx.args
+        dgrad, grad_chunks = all_gather_matmul(grad, weight, gemm.dgrad, weight.shape[1], group)
 
-        def accumulate(total: Tensor) -> None:
-            add_product(total, torch.stack(pieces, dim=1).flatten(0, -2).t(), x.flatten(0, -2), sink)
+        def wgrad(main_grad: Tensor) -> None:
+            gathered_grad = torch.stack(grad_chunks, dim=1).flatten(0, -2)
+            gemm.accumulate_wgrad(main_grad, gathered_grad, x.flatten(0, -2))
 
-        return input_grad, weight_gradient(weight, accumulate, sink), None, None
+        return dgrad, weight_gradient(weight, wgrad, sink), None, None, None
 
 
-class _Linear(ShardedModule):
+class _ParallelLinear(ShardedModule):
+    """A layer without a `gemm` of its own takes the sink's."""
+
     bias: Tensor | None
 
-    def product(self, x: Tensor, sink: GradientSink | None) -> Tensor:
-        """Without the bias, for callers that add it in a fused region."""
-        raise NotImplementedError
+    def __init__(self, mpu: MPU, gemm: Gemm | None) -> None:
+        super().__init__(mpu)
+        self.gemm = gemm
+        self._activations = ActivationSharding(mpu)
 
     def forward(self, x: Tensor, sink: GradientSink | None = None) -> Tensor:
-        return add_bias(self.product(x, sink), self.bias)
+        return add_bias(self.without_bias(x, sink), self.bias)
+
+    def without_bias(self, x: Tensor, sink: GradientSink | None) -> Tensor:
+        """For a caller that fuses the bias into its next kernel, like Megatron's `skip_bias_add`."""
+        raise NotImplementedError
+
+    def _choose_gemm(self, sink: GradientSink | None) -> Gemm:
+        return self.gemm or (sink.gemm if sink else Gemm())
 
 
-class ColumnParallelLinear(_Linear):
-    """From the residual stream to this rank's share of the outputs, padded with zeros if "tp" does not divide them.
+class ColumnParallelLinear(_ParallelLinear):
+    """Maps the residual stream to this rank's shard of the outputs, zero-padded if TP does not divide them.
 
-    With `parts`, the weight is that many matrices that are cut alike, and the output has their shards side by side.
+    With `parts`, the weight is that many matrices that are sharded alike, and the output has their shards side by side.
     """
 
     def __init__(
-        self, inputs: int, outputs: int, mpu: MPU, *, bias: bool = True, std: float = 0.02, parts: int = 1
+        self,
+        inputs: int,
+        outputs: int,
+        mpu: MPU,
+        *,
+        bias: bool = True,
+        std: float = 0.02,
+        parts: int = 1,
+        gemm: Gemm | None = None,
     ) -> None:
-        super().__init__(mpu)
-        self._stream = StreamCut(mpu)
-        self._stream.check_features("ColumnParallelLinear", inputs)
-        rows = (outputs,) if parts == 1 else (parts, outputs)
-        splits = {"tp": len(rows) - 1}
-        weight = ParamSpec(shape=(*rows, inputs), sharding=splits | {"row": len(rows)}, std=std, kind="matrix")
-        self.weight = self.declare("weight", weight)
-        self.bias = self.declare("bias", ParamSpec(kind="vector", shape=rows, sharding=splits)) if bias else None
+        super().__init__(mpu, gemm)
+        self._activations.check_features("ColumnParallelLinear", inputs)
+        output_shape = (outputs,) if parts == 1 else (parts, outputs)
+        output_dim = len(output_shape) - 1
+        sharding = {"tp": output_dim, "row": output_dim + 1}
+        weight_spec = ParamSpec(shape=(*output_shape, inputs), kind="matrix", sharding=sharding, std=std)
+        bias_spec = ParamSpec(shape=output_shape, kind="vector", sharding={"tp": output_dim})
+        self.weight = self.declare("weight", weight_spec)
+        self.bias = self.declare("bias", bias_spec) if bias else None
 
-    def product(self, x: Tensor, sink: GradientSink | None) -> Tensor:
-        stream, cut = self._stream, WeightCut(self.mpu.row, -1)
-        return _GatherAndMultiply.apply(x, self.weight, stream.group, stream.dim, cut, sink, self.mpu.layout.tp_overlap)
+    def without_bias(self, x: Tensor, sink: GradientSink | None) -> Tensor:
+        call = _LinearCall(
+            weight_sharding=WeightSharding2D(self.mpu.row, -1),
+            input_group=self._activations.group,
+            input_dim=self._activations.dim,
+            overlap=self.mpu.layout.tp_overlap,
+            gemm=self._choose_gemm(sink),
+            sink=sink,
+        )
+        return _AllGatherLinear.apply(x, self.weight, call)
 
 
-class RowParallelLinear(_Linear):
-    """From this rank's share of the inputs back to the residual stream."""
+class RowParallelLinear(_ParallelLinear):
+    """Maps this rank's shard of the inputs back to the residual stream."""
 
-    def __init__(self, inputs: int, outputs: int, mpu: MPU, *, bias: bool = True, std: float = 0.02) -> None:
-        super().__init__(mpu)
+    def __init__(
+        self, inputs: int, outputs: int, mpu: MPU, *, bias: bool = True, std: float = 0.02, gemm: Gemm | None = None
+    ) -> None:
+        super().__init__(mpu, gemm)
         if inputs % mpu.tp.size:
-            raise UserError(f"RowParallelLinear: {mpu.tp.size} tensor ranks do not divide {inputs} inputs")
-        self._stream, self._outputs = StreamCut(mpu), outputs
-        weight = ParamSpec(shape=(outputs, inputs), sharding={"row": 0, "tp": 1}, std=std, kind="matrix")
-        self.weight = self.declare("weight", weight)
-        splits = self._stream.feature_splits(0)
-        self.bias = self.declare("bias", ParamSpec(kind="vector", shape=(outputs,), sharding=splits)) if bias else None
+            raise UserError(f"RowParallelLinear: {mpu.tp.size} TP ranks do not divide {inputs} inputs")
+        self._outputs = outputs
+        weight_spec = ParamSpec(shape=(outputs, inputs), kind="matrix", sharding={"row": 0, "tp": 1}, std=std)
+        bias_spec = ParamSpec(shape=(outputs,), kind="vector", sharding=self._activations.param_sharding(0))
+        self.weight = self.declare("weight", weight_spec)
+        self.bias = self.declare("bias", bias_spec) if bias else None
 
-    def product(self, x: Tensor, sink: GradientSink | None) -> Tensor:
+    def without_bias(self, x: Tensor, sink: GradientSink | None) -> Tensor:
+        gemm = self._choose_gemm(sink)
         if self.mpu.layout.tp_overlap:
-            return _MultiplyAndScatter.apply(x, self.weight, self.mpu.tp, sink)
-        partial = _GatherAndMultiply.apply(x, self.weight, self.mpu.group(), 0, WeightCut(self.mpu.row, 0), sink, False)
-        return self._stream.combine(partial, self._outputs)
+            return _OverlappedRowLinear.apply(x, self.weight, self.mpu.tp, gemm, sink)
+        this_rank = self.mpu.group()  # the input is not gathered
+        call = _LinearCall(WeightSharding2D(self.mpu.row, 0), this_rank, 0, overlap=False, gemm=gemm, sink=sink)
+        return self._activations.reduce(_AllGatherLinear.apply(x, self.weight, call), self._outputs)

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm."""
+"""LayerNorm and RMSNorm, also of features that 2D tensor parallelism shards."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from megalite.core.kernels import pointwise
 from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
 from megalite.core.sharding import ParamSpec, ShardedModule
-from megalite.core.tensor_parallel.activations import StreamCut
+from megalite.core.tensor_parallel.activations import ActivationSharding
 from megalite.core.units import accumulation_dtype
 
 
@@ -18,32 +18,38 @@ def _feature_mean(x: Tensor, group: Group) -> Tensor:
     return group.all_reduce(x.sum(-1, keepdim=True)).wait() / (x.shape[-1] * group.size)
 
 
-class _NormalizeAcrossRanks(torch.autograd.Function):
-    """A norm of features that the group shares. Like the fused kernels, it saves only its input and the statistics."""
+class _ShardedNorm(torch.autograd.Function):
+    """Normalizes features that are sharded over a group. Like a fused kernel, it saves its input and the statistics."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float, group: Group) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, group: Group) -> Tensor:
         wide = x.to(accumulation_dtype(x.dtype))
         mean = wide.new_zeros(()) if bias is None else _feature_mean(wide, group)
-        centred = wide - mean  # first, because E[x^2] - mean^2 cancels
-        inverse_std = (_feature_mean(centred.square(), group) + epsilon).rsqrt()
-        ctx.save_for_backward(x, gain, mean, inverse_std)
-        ctx.group, ctx.centres = group, bias is not None
-        return pointwise.add_bias(centred * inverse_std * gain, bias).to(x.dtype)
+        centered = wide - mean  # first, because E[x^2] - mean^2 cancels
+        inverse_std = (_feature_mean(centered.square(), group) + epsilon).rsqrt()
+        ctx.save_for_backward(x, weight, mean, inverse_std)
+        ctx.group = group
+        ctx.is_layer_norm = bias is not None
+        return pointwise.add_bias(centered * inverse_std * weight, bias).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, gain, mean, inverse_std = ctx.saved_tensors
-        normal, grad = (x.to(mean.dtype) - mean) * inverse_std, grad.to(mean.dtype)
-        scaled = grad * gain
-        along_normal, along_ones = _feature_mean(torch.stack([scaled * normal, scaled]), ctx.group)
-        x_grad = (scaled - normal * along_normal - along_ones * ctx.centres) * inverse_std
-        gain_grad, bias_grad = (each.sum_to_size(gain.shape).to(gain.dtype) for each in (grad * normal, grad))
-        return x_grad.to(x.dtype), gain_grad, bias_grad if ctx.centres else None, None, None
+        x, weight, mean, inverse_std = ctx.saved_tensors
+        normalized = (x.to(mean.dtype) - mean) * inverse_std
+        grad = grad.to(mean.dtype)
+        scaled = grad * weight
+        along_normalized, along_ones = _feature_mean(torch.stack([scaled * normalized, scaled]), ctx.group)
+        x_grad = scaled - normalized * along_normalized
+        weight_grad = (grad * normalized).sum_to_size(weight.shape).to(weight.dtype)
+        bias_grad = None
+        if ctx.is_layer_norm:
+            x_grad = x_grad - along_ones
+            bias_grad = grad.sum_to_size(weight.shape).to(weight.dtype)
+        return (x_grad * inverse_std).to(x.dtype), weight_grad, bias_grad, None, None
 
 
 class Norm(ShardedModule):
-    """LayerNorm, or with `rms` RMSNorm, of the residual stream. With `per_head`, of features that no layout cuts."""
+    """LayerNorm, or with `rms` RMSNorm, of the residual stream. With `per_head`, of features that no layout shards."""
 
     def __init__(
         self,
@@ -57,29 +63,32 @@ class Norm(ShardedModule):
         kernels: Kernels | None = None,
     ) -> None:
         super().__init__(mpu)
-        stream, self.epsilon, self._zero_centered = StreamCut(mpu), epsilon, zero_centered
-        splits = {} if per_head else stream.feature_splits(0)
-        self.communicates = bool(splits)
-        if splits:
-            stream.check_features("Norm", features)
-        self.weight = self.declare(
-            "weight", ParamSpec(kind="vector", shape=(features,), sharding=splits, mean=1.0 - zero_centered)
-        )
-        self.bias = None if rms else self.declare("bias", ParamSpec(kind="vector", shape=(features,), sharding=splits))
-        self._normalize = kernels.region(pointwise.normalize) if kernels else pointwise.normalize
+        self.epsilon = epsilon
+        self._zero_centered = zero_centered
         self._kernels = kernels
+        self._normalize = kernels.compile(pointwise.normalize) if kernels else pointwise.normalize
+        activations = ActivationSharding(mpu)
+        sharding = {} if per_head else activations.param_sharding(0)
+        self.communicates = bool(sharding)
+        if sharding:
+            activations.check_features("Norm", features)
+        weight_spec = ParamSpec(shape=(features,), kind="vector", sharding=sharding, mean=0.0 if zero_centered else 1.0)
+        bias_spec = ParamSpec(shape=(features,), kind="vector", sharding=sharding)
+        self.weight = self.declare("weight", weight_spec)
+        self.bias = None if rms else self.declare("bias", bias_spec)
 
     def weights(self) -> pointwise.NormWeights:
-        """For a region that fuses this norm with its neighbours, which it can unless the norm `communicates`."""
+        """For a compiled function that fuses this norm with its neighbours, which it can unless it `communicates`."""
         return pointwise.NormWeights(self.weight, self.bias, self.epsilon, self._zero_centered)
 
     def forward(self, x: Tensor) -> Tensor:
+        weights = self.weights()
         if self.communicates:
-            return _NormalizeAcrossRanks.apply(x, self.weights().whole_gain, self.bias, self.epsilon, self.mpu.tp)
+            return _ShardedNorm.apply(x, weights.scale, self.bias, self.epsilon, self.mpu.tp)
         if self._kernels is None or self._kernels.apex_norms is None:
-            return self._normalize(x, self.weights())
+            return self._normalize(x, weights)
         self._kernels.ran.add("apex norms")
         apex = self._kernels.apex_norms
         if self.bias is None:
-            return apex.fused_rms_norm_affine(x, self.weights().whole_gain, x.shape[-1:], self.epsilon)
-        return apex.fused_layer_norm_affine(x, self.weights().whole_gain, self.bias, x.shape[-1:], self.epsilon)
+            return apex.fused_rms_norm_affine(x, weights.scale, x.shape[-1:], self.epsilon)
+        return apex.fused_layer_norm_affine(x, weights.scale, self.bias, x.shape[-1:], self.epsilon)

@@ -1,42 +1,51 @@
-"""Sequence parallelism's collectives in pieces, so that each piece travels while the next is multiplied.
+"""--tp-comm-overlap: sequence parallelism's collectives in chunks, each in flight while the next chunk is multiplied.
 
-A piece has some of every rank's tokens, so it is an ordinary collective, and its product is a strided batch.
+A chunk has some of every rank's tokens, so it is an ordinary collective, and its GEMM is a strided batch.
 """
 
 import math
+from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from megalite.core.comm import Group
 from megalite.core.kernels.gemm import operand
 
-MOST_PIECES = 4
+MAX_CHUNKS = 4
+
+GemmInto = Callable[[Tensor, Tensor, Tensor], Tensor]  # `Gemm.forward` or `Gemm.dgrad`: (input, weight, out)
 
 
-def gather_and_multiply(shard: Tensor, matrix: Tensor, group: Group) -> tuple[Tensor, list[Tensor]]:
-    """gather(shard) @ matrix, and the gathered pieces, each [ranks, rows, features]."""
-    rows, matrices = shard.flatten(0, -2), operand(matrix).expand(group.size, -1, -1)
-    count = math.gcd(len(rows), MOST_PIECES)
-    product = matrices.new_empty(group.size, count, len(rows) // count, matrix.shape[1])
-    pieces = rows[None].chunk(count, dim=1)
-    pending = [group.all_gather(pieces[0])]
-    for index, result in enumerate(product.unbind(1)):
-        # One ahead, not all at once: in a single hardware queue, the first matmul would wait behind them all.
+def all_gather_matmul(
+    shard: Tensor, weight: Tensor, gemm: GemmInto, out_features: int, group: Group
+) -> tuple[Tensor, list[Tensor]]:
+    """Return gemm(all_gather(shard), weight), and the gathered chunks, each [ranks, rows, features]."""
+    weight = operand(weight)
+    rows = shard.flatten(0, -2)
+    count = math.gcd(len(rows), MAX_CHUNKS)
+    chunks = rows[None].chunk(count, dim=1)
+    product = weight.new_empty(group.size, count, len(rows) // count, out_features)
+    handles = [group.all_gather(chunks[0])]
+    for index, out in enumerate(product.unbind(1)):
+        # One ahead, not all at once: in a single hardware queue, the first GEMM would wait behind them all.
         if index + 1 < count:
-            pending.append(group.all_gather(pieces[index + 1]))
-        torch.bmm(operand(pending[index].wait()), matrices, out=result)
-    return product.view(-1, *shard.shape[1:-1], matrix.shape[1]).to(shard.dtype), [piece.wait() for piece in pending]
+            handles.append(group.all_gather(chunks[index + 1]))
+        gemm(handles[index].wait(), weight, out)
+    product = product.view(-1, *shard.shape[1:-1], out_features).to(shard.dtype)
+    return product, [handle.wait() for handle in handles]
 
 
-def multiply_and_scatter(x: Tensor, matrix: Tensor, group: Group) -> Tensor:
-    """reduce_scatter(x @ matrix)"""
-    rows, matrices = operand(x).flatten(0, -2), operand(matrix).expand(group.size, -1, -1)
-    count = math.gcd(len(rows) // group.size, MOST_PIECES)
-    result = x.new_empty(count, 1, len(rows) // (group.size * count), matrix.shape[1])
-    pieces = zip(rows.unflatten(0, (group.size, count, -1)).unbind(1), result, strict=True)
-    for pending in [
-        group.reduce_scatter(torch.bmm(piece, matrices).to(x.dtype), out=out.data) for piece, out in pieces
-    ]:
-        pending.wait()
-    return result.view(-1, *x.shape[1:-1], matrix.shape[1])
+def matmul_reduce_scatter(x: Tensor, weight: Tensor, gemm: GemmInto, out_features: int, group: Group) -> Tensor:
+    """Return reduce_scatter(gemm(x, weight))."""
+    weight = operand(weight)
+    rows = operand(x).flatten(0, -2)
+    count = math.gcd(len(rows) // group.size, MAX_CHUNKS)
+    chunks = rows.unflatten(0, (group.size, count, -1)).unbind(1)
+    result = x.new_empty(count, 1, len(rows) // (group.size * count), out_features)
+    handles = []
+    for chunk, out in zip(chunks, result, strict=True):
+        partial = gemm(chunk, weight, weight.new_empty(*chunk.shape[:2], out_features))
+        handles.append(group.reduce_scatter(partial.to(x.dtype), out=out.data))
+    for handle in handles:
+        handle.wait()
+    return result.view(-1, *x.shape[1:-1], out_features)
