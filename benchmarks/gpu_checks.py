@@ -59,7 +59,7 @@ def resumes_bit_for_bit(config: Config, mpu: MPU) -> Collection[str]:
     def weights_after(steps: int, **flags: str) -> dict[str, Tensor]:
         session = start(config.with_flags(**flags), mpu, RECIPE)
         while session.trainer.progress.iteration < steps:
-            session.trainer.update(compute_gradients(session))
+            session.trainer.clip_and_update(compute_gradients(session))
         if flags:
             session.save()
         session.close()

@@ -56,7 +56,7 @@ def _measure(config: Config, mpu: MPU) -> Held:
     gc.freeze()  # what exists already is left out of all later counts
     session = start(config, mpu, Recipe(dataset=_random_ids), quiet=True)
     trainer = session.trainer
-    trainer.step(session.data.train.load(0))
+    trainer.train_step(session.data.train.load)
 
     peaks: list[int] = []
     saved: dict[int, int] = {}
@@ -76,7 +76,7 @@ def _measure(config: Config, mpu: MPU) -> Held:
     for unit in trainer.store.units:
         unit.register_forward_hook(watch)
     with torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
-        trainer.step(session.data.train.load(config.global_batch_size))
+        trainer.train_step(session.data.train.load)
     session.close()
     gc.collect()
     weights = sum(_storages([x for unit in trainer.store.units for x in unit.parameters()]).values())

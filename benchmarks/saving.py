@@ -28,7 +28,7 @@ def _timed(action: Callable[[], object]) -> float:
 
 
 def _step(session: Session) -> None:
-    session.trainer.step(session.data.train.load(session.trainer.progress.consumed_train_samples))
+    session.trainer.train_step(session.data.train.load)
 
 
 def _save(session: Session) -> tuple[float, float]:

@@ -19,6 +19,7 @@ from megalite.config.job import Config
 from megalite.config.parsing import parse_job
 from megalite.core.layout import Layout, layout_of
 from megalite.core.mpu import MPU
+from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.core.units import Microbatch
 from megalite.training.recipe import Recipe, Setup
 from megalite.training.startup import build_model
@@ -68,12 +69,14 @@ def run_rank(config: Config, rank: int, microbatches: int) -> Footprint:
         # The meta device, because on a CPU's the kernels and the initial weights go in pieces that fit its cache.
         mpu = MPU(layout_of(config), rank, torch.device("meta"))
         setup = Setup(config, mpu, None, VOCAB_SIZE)
-        trainer = Trainer(config, mpu, setup.kernels, *build_model(setup, Recipe(), config.run.seed))
+        trainer = Trainer(
+            config, mpu, setup.kernels, *build_model(setup, Recipe(), config.run.seed), LRScheduler.of(config)
+        )
         trainer.initialize_weights()
         actions, started = len(trainer._program(config.microbatches, True)), time.process_time()
         ids = torch.zeros(config.run.micro_batch_size, config.data.seq_length, dtype=torch.int64, device=mpu.device)
         batch = {"tokens": ids, "labels": ids, "position_ids": ids, "loss_mask": ids == 0}
-        trainer.step([Microbatch(batch, number) for number in range(microbatches)])
+        trainer.train_step(lambda _: [Microbatch(batch, number) for number in range(microbatches)])
         trainer.store.synchronize()
     parameters = sum(slot.box.numel for bucket in trainer.store.buckets for slot in bucket.entries)
     groups, seconds = len(dist.distributed_c10d._world.pg_map), (started - began, time.process_time() - started)

@@ -85,7 +85,7 @@ class MegaliteStep:
     def __call__(self) -> float:
         trainer = self.session.trainer
         microbatches = self.session.data.train.load(trainer.progress.consumed_train_samples)
-        return trainer.step(microbatches).losses["lm loss"]
+        return trainer.train_step(lambda _: microbatches).losses["lm loss"]
 
 
 def megalite(workload: Workload, config: Config, mpu: MPU) -> MegaliteStep:

@@ -1,8 +1,11 @@
-"""What the core asks of a model: a list of units that it can run one at a time."""
+"""What the core asks of a model: a list of units, such as an embedding, transformer blocks and a loss.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+A unit is what FSDP wraps and what a pipeline stage is made of. The trainer runs units one at a time.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,24 +13,26 @@ from torch import Tensor, nn
 from megalite.core.kernels.gemm import Gemm
 from megalite.core.sharding import ParamSite, ParamSpec, find_params
 
-WgradFn = Callable[[Tensor], object]  # adds a weight's gradient into a buffer
+Value = TypeVar("Value")
+Hidden = Tensor | tuple[Tensor, ...] | None  # what passes from one unit to the next
+WgradFn = Callable[[Tensor], object]  # adds a weight's gradient into the `main_grad` that it is given
 
 
 class GradientSink(Protocol):
-    """Decides where, when and by which kernel a weight's gradient is computed."""
+    """Takes a layer's wgrad in place of autograd, and decides when it runs and which `main_grad` it adds into."""
 
     gemm: Gemm
 
     @property
     def delays_wgrad(self) -> bool:
-        """Whether that is now left for a later pass. Until then, nothing that `accumulate` reads may change."""
+        """Whether wgrads are now left for a later W action. Until then, nothing that they read may change."""
 
-    def accumulate_wgrad(self, weight: Tensor, accumulate: WgradFn) -> None: ...
+    def accumulate_wgrad(self, weight: Tensor, wgrad_fn: WgradFn) -> None: ...
 
 
 @dataclass(frozen=True)
 class Microbatch:
-    """Consecutive samples of the run. Every rank with the same "dp" coordinate has the same one."""
+    """Consecutive samples of the run. All ranks with the same DP rank have the same one."""
 
     tensors: Mapping[str, Tensor]  # on the device
     first_sample: int
@@ -38,71 +43,106 @@ class Context:
     """What every unit sees of one microbatch. It is an argument because CUDA runs backward on another thread."""
 
     batch: Mapping[str, Tensor]
-    inputs: Any  # from `Model.prepare`
-    mean_count: Tensor  # fp64: the global batch's counted tokens, per microbatch and data rank
+    training: bool = False
+    first_sample: int = 0  # its number in the run, which seeds dropout
+    inputs: Any = None  # from `Model.prepare`
+    mean_count: Tensor | float = 1.0  # fp64: the global batch's counted tokens, per microbatch and DP rank
     loss_gradient: float = 1.0  # with which backward will start from each loss
     sink: GradientSink | None = None
+    kv_cache: dict[nn.Module, Any] | None = None  # in generation: what each sequence mixer keeps of earlier tokens
+    _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
-    @property
-    def training(self) -> bool:
-        return self.sink is not None
+    def cached(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """Return something that units derive from the batch and share, such as a mask. It may have no gradient."""
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
 
 
-class Tallied(NamedTuple):
-    """What a unit with a `tally_size` returns in training, in place of its loss."""
+class WithStats(NamedTuple):
+    """What a unit with a `stats_size` returns in training, in place of its loss."""
 
-    loss: Tensor | None
-    tally: Tensor  # a result and not a counter, so that a recomputation does not count again
+    loss: Tensor | None  # minimised, and logged only through the statistics
+    stats: Tensor  # fp64. Returned, not accumulated, so that recomputation does not count twice
+
+
+class UnitOutput(NamedTuple):
+    """What `Unit.forward` returns. A plain pair serves as well."""
+
+    hidden: Hidden
+    loss: Tensor | Mapping[str, Tensor] | WithStats | None = None
 
 
 class Unit(nn.Module):
-    """A step of a model: `forward(hidden, context)` returns the next hidden state, and a loss or None.
+    """A part of a model, with `forward(hidden, context) -> UnitOutput`.
 
     The first unit gets None for the hidden state, and nothing else may pass from unit to unit. A unit may read only
-    parameters that it holds. What is minimised is each loss's mean over the microbatches and the ranks of its stage.
+    parameters that it holds. What is minimised is the sum of all losses, each averaged over microbatches and ranks.
     """
 
     name: str | None = None  # the prefix of its parameters' names; by default from its place in the model
-    is_layer = False  # layers are what pipeline stages share out and what full recomputation reruns
-    loss_name: str | None = None  # in logs; None if the unit returns no loss
-    cuts_sequences = False  # whether it is right for the tokens that `split_sequence` gives a context rank
-    tally_size = 0
+    is_layer = False  # pipeline stages are counted in layers, and full activation checkpointing recomputes them
+    loss_name: str | tuple[str, ...] | None = None  # in logs; a tuple if it returns a dict of losses with these keys
+    cuts_sequences = False  # whether it supports context parallelism, where it sees only the tokens of `split_sequence`
+    stats_size = 0
 
-    def figures(self, tally: Sequence[float], terms: int) -> dict[str, float]:
-        """For the log, from the sum of a step's tallies, of which there were `terms`."""
+    def stats_to_metrics(self, stats: Sequence[float], count: int) -> dict[str, float]:
+        """Return values to log. `stats` is the sum of the `count` that a step's microbatches and ranks returned."""
         return {}
 
-    def adjust(self, tally: Tensor) -> None:
-        """After an update, change the parameters that are `adjusted`, given that sum."""
+    def update_from_stats(self, stats: Tensor) -> None:
+        """After an optimizer step, change the parameters of kind "statistic", given that sum."""
 
 
 class Objective(Unit):
     """The last unit."""
 
     name: str | None = "objective"
-    loss_name: str | None = "loss"
-    spans_data_ranks = False  # whether a sample's loss depends on the samples of other data ranks
+    loss_name: str | tuple[str, ...] | None = "loss"
+    spans_data_ranks = False  # whether a sample's loss depends on the samples of other DP ranks
 
-    def loss(self, hidden: Tensor, context: Context) -> Tensor:
-        """This rank's loss for one microbatch, as a scalar."""
+    def loss(self, hidden: Any, context: Context) -> Tensor | Mapping[str, Tensor]:
+        """Return this rank's loss for one microbatch."""
         raise NotImplementedError
 
-    def forward(self, hidden: Tensor, context: Context) -> tuple[None, Tensor]:
-        return None, self.loss(hidden, context)
+    def forward(self, hidden: Hidden, context: Context) -> UnitOutput:
+        return UnitOutput(None, self.loss(hidden, context))
 
 
 class Model:
-    """The units of all stages, but for the objective. Only those of this rank's stage are ever given storage.
+    """The units of all stages, but for the objective. Only those of this rank's stages are ever given storage.
 
-    `hidden_shape` is that of a microbatch's whole hidden state; by default (micro-batch x seq-length, hidden-size).
+    `hidden_shape` is the unsharded shape of a microbatch's hidden state, by default (micro-batch x seq-length,
+    hidden-size). If a tuple of tensors passes between pipeline stages, it is a list of their shapes.
     """
 
-    def __init__(self, units: Sequence[Unit], hidden_shape: tuple[int, ...] | None = None) -> None:
-        self.units, self.hidden_shape = units, hidden_shape
+    def __init__(
+        self, units: Sequence[Unit], hidden_shape: tuple[int, ...] | Sequence[tuple[int, ...]] | None = None
+    ) -> None:
+        self.units = units
+        self.hidden_shape = hidden_shape
 
     def prepare(self, microbatch: Microbatch, training: bool) -> Any:
-        """Derive what the units share, once for each microbatch and stage."""
+        """Return `context.inputs`. This is called once for each microbatch and stage."""
         return None
+
+
+def tensors_of(hidden: Hidden) -> tuple[Tensor, ...]:
+    if hidden is None:
+        return ()
+    return hidden if isinstance(hidden, tuple) else (hidden,)
+
+
+def detached(hidden: Hidden, *, requires_grad: bool = False) -> Hidden:
+    if isinstance(hidden, tuple):
+        return tuple(x.detach().requires_grad_(requires_grad) for x in hidden)
+    return None if hidden is None else hidden.detach().requires_grad_(requires_grad)
+
+
+def loss_names(unit: Unit) -> tuple[str, ...]:
+    if not unit.loss_name:
+        return ()
+    return (unit.loss_name,) if isinstance(unit.loss_name, str) else tuple(unit.loss_name)
 
 
 def unit_names(units: Sequence[Unit]) -> list[str]:
@@ -119,16 +159,16 @@ def unit_specs(sites_of: Mapping[Unit, Sequence[ParamSite]]) -> dict[Unit, list[
     return {unit: list(dict.fromkeys(site.spec for site in sites)) for unit, sites in sites_of.items()}
 
 
-def weight_gradient(weight: Tensor, accumulate: WgradFn, sink: GradientSink | None) -> Tensor | None:
-    """Hand a weight's gradient to the sink, or without one compute it for autograd to return."""
+def weight_gradient(weight: Tensor, wgrad_fn: WgradFn, sink: GradientSink | None) -> Tensor | None:
+    """Hand a wgrad to the sink or, without one, compute it for autograd to return."""
     if sink is not None:
-        sink.accumulate_wgrad(weight, accumulate)
+        sink.accumulate_wgrad(weight, wgrad_fn)
         return None
     gradient = torch.zeros_like(weight, dtype=accumulation_dtype(weight.dtype))
-    accumulate(gradient)
+    wgrad_fn(gradient)
     return gradient.to(weight.dtype)
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    """fp32, unless that would narrow fp64."""
+    """Return fp32, unless that would narrow fp64."""
     return torch.promote_types(dtype, torch.float32)

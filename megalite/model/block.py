@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megalite.core.kernels import pointwise
-from megalite.core.units import Context, Tallied, Unit
+from megalite.core.units import Context, Unit, WithStats
 from megalite.model.attention import SelfAttention
 from megalite.model.builder import Parts
 from megalite.model.mlp import MLP
@@ -27,7 +27,7 @@ class Block(Unit):
         self.mlp: MLP | MixtureOfExperts
         if number in parts.config.expert_layers:
             self.mlp, module = MixtureOfExperts(parts), "moe"
-            self.tally_size = self.mlp.router.tally_size
+            self.stats_size = self.mlp.router.stats_size
         else:
             self.mlp, module = MLP(parts, parts.config.ffn_size, bias=not parts.config.disable_bias_linear), "mlp"
         self._attention_dropout = parts.hidden_dropout(f"{name}.attention_output")
@@ -37,7 +37,7 @@ class Block(Unit):
         # The other module, core_attn, needs nothing here: every attention kernel recomputes its scores.
         self._recompute_mlp = module in parts.kernels.config.recomputed_modules
 
-    def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tallied | None]:
+    def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, WithStats | None]:
         keys, sink = context.inputs.own_token_keys, context.sink
 
         branch = self.self_attention(self.input_layernorm(hidden), context.inputs, sink)
@@ -58,9 +58,9 @@ class Block(Unit):
         site = self._mlp_dropout
         return self._add_branch(hidden, branch, bias, site.mask(keys), site.scale), tallied
 
-    def figures(self, tally: Sequence[float], terms: int) -> dict[str, float]:
-        return self.mlp.router.figures(tally, terms) if isinstance(self.mlp, MixtureOfExperts) else {}
+    def stats_to_metrics(self, tally: Sequence[float], terms: int) -> dict[str, float]:
+        return self.mlp.router.stats_to_metrics(tally, terms) if isinstance(self.mlp, MixtureOfExperts) else {}
 
-    def adjust(self, tally: Tensor) -> None:
+    def update_from_stats(self, tally: Tensor) -> None:
         if isinstance(self.mlp, MixtureOfExperts):
-            self.mlp.router.adjust(tally)
+            self.mlp.router.update_from_stats(tally)

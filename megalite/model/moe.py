@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from megalite.core.expert_parallel import GroupedLinear, TokenDispatcher
 from megalite.core.kernels import pointwise
 from megalite.core.tensor_parallel.activations import ActivationSharding
-from megalite.core.units import Context, GradientSink, Tallied
+from megalite.core.units import Context, GradientSink, WithStats
 from megalite.model.builder import Parts
 from megalite.model.mlp import MLP
 from megalite.model.router import Gate, Router
@@ -59,7 +59,7 @@ class MixtureOfExperts(nn.Module):
         self.shared_gate = Gate(1, parts, bias=False) if shared_width and parts.config.moe_shared_expert_gate else None
         self._mpu, self._stream = parts.mpu, ActivationSharding(parts.mpu)
 
-    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tallied | None]:
+    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, WithStats | None]:
         tokens, sink = self._stream.to_token_shards(x), context.sink
         logits = self.router(tokens, sink)
         chosen, weights = self.router.choose(logits)

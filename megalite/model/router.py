@@ -9,7 +9,7 @@ from torch import Tensor
 from megalite.core.expert_parallel import count_values
 from megalite.core.kernels.gemm import Gemm
 from megalite.core.sharding import ParamSpec, ShardedModule
-from megalite.core.units import GradientSink, Tallied, accumulation_dtype, weight_gradient
+from megalite.core.units import GradientSink, WithStats, accumulation_dtype, weight_gradient
 from megalite.model.builder import Parts
 
 _TINY = 1e-20  # keeps a sum of sigmoids from being zero
@@ -54,7 +54,7 @@ class Router(Gate):
         assert config.num_experts
         super().__init__(config.num_experts, parts, bias=not config.disable_bias_linear)
         self.experts, self._losses = config.num_experts, config.router_losses
-        self.tally_size, self._length = len(self._losses) + self.experts, parts.seq_length
+        self.stats_size, self._length = len(self._losses) + self.experts, parts.seq_length
         spec = ParamSpec(shape=(self.experts,), kind="statistic")
         self.expert_bias = self.declare("expert_bias", spec) if config.moe_router_enable_expert_bias else None
 
@@ -77,7 +77,7 @@ class Router(Gate):
             weights = weights.softmax(-1)
         return chosen, weights * (config.moe_router_topk_scaling_factor or 1)
 
-    def measure(self, logits: Tensor, chosen: Tensor, samples: int) -> Tallied:
+    def measure(self, logits: Tensor, chosen: Tensor, samples: int) -> WithStats:
         """`samples` is the number that this rank's row of the grid has."""
         terms = {}
         if self._losses.keys() - {"z_loss"}:
@@ -87,14 +87,14 @@ class Router(Gate):
         values = [terms[name] for name in self._losses]
         tally = torch.cat([*(x.detach().double()[None] for x in values), count_values(chosen, self.experts).double()])
         loss = torch.stack([terms[name] * weight for name, weight in self._losses.items()]).sum() if terms else None
-        return Tallied(loss, tally)
+        return WithStats(loss, tally)
 
-    def figures(self, tally: Sequence[float], terms: int) -> dict[str, float]:
+    def stats_to_metrics(self, tally: Sequence[float], terms: int) -> dict[str, float]:
         losses, counts = tally[: -self.experts], tally[-self.experts :]
         load = {"expert load": max(counts) * len(counts) / sum(counts), "idle experts": counts.count(0)}
         return {name: total / terms for name, total in zip(self._losses, losses, strict=True)} | load
 
-    def adjust(self, tally: Tensor) -> None:
+    def update_from_stats(self, tally: Tensor) -> None:
         if self.expert_bias is not None:
             counts = tally[-self.experts :]
             shortfall = counts.sum() - counts * self.experts

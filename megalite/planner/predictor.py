@@ -11,7 +11,7 @@ from megalite.config.job import Config
 from megalite.core.layout import layout_of
 from megalite.core.pipeline.partition import make_stages
 from megalite.core.pipeline.schedules import ActionType
-from megalite.core.pipeline.stage import segments_of
+from megalite.core.pipeline.stage import recompute_segments
 from megalite.core.units import Unit
 from megalite.planner.cluster import Cluster
 from megalite.planner.memory import Memory, peak_memory
@@ -181,7 +181,7 @@ def _reruns(stage: Sequence[Cost], config: Config) -> list[tuple[Cost, int]]:
     """The trainer tells units apart by identity, so each place gets an object of its own."""
     if config.compute.recompute_granularity != "full":
         return [(unit, 0) for unit in stage]
-    segments = segments_of(cast(Any, list(map(_Slot, stage))), config.compute)
+    segments = recompute_segments(cast(Any, list(map(_Slot, stage))), config.compute)
     return [
         (cast(Cost, slot.cost), place * segment.recomputed)
         for segment in segments

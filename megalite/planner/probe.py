@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -64,7 +65,7 @@ def probe_gpt(config: Config, mpu: MeteredMPU, kernels: MeteredKernels, vocab_si
         batch, count = _batch(config), torch.ones((), dtype=torch.float64, device=META)
         with meter.reading() as prepared:
             inputs = gpt.prepare(Microbatch(batch, 0), training=True)
-        context = Context(batch=batch, inputs=inputs, mean_count=count, sink=store.grad_reducer)
+        context = Context(batch=batch, inputs=inputs, training=True, mean_count=count, sink=store.grad_reducer)
         costs, shared, hidden = {}, prepared.change, None
         for unit in units:
             before = meter.live
@@ -89,18 +90,18 @@ def _run(
     with meter.watching():
         x = None if like is None else torch.empty_like(like)
     with meter.reading() as passes[F]:
-        out = stage.forward(0, x, context)[0]
+        out: Any = stage.forward(0, x, context)[0]
     like = None if out is None else torch.empty_like(out)
     with meter.watching():
         grad = None if out is None else torch.empty_like(out)
     del out
     with meter.reading() as passes[B]:
-        stage.backward(0, grad, defer=defer, last=False)
+        stage.backward(0, [grad], delay_wgrad=defer, last_microbatch=False)
     del x, grad
     kept = meter.live
     with meter.reading() as passes[W]:
         if defer:
-            stage.weight_gradients(0, last=False)
+            stage.wgrad(0, last_microbatch=False)
     stage.begin(training=True)  # drops its probes
     return passes, like, kept
 

@@ -7,20 +7,31 @@ from datetime import datetime, timedelta
 
 import torch
 
+from megalite.cluster.device import peak_flops
+from megalite.config.model import flops_per_token
 from megalite.streams import print_line
 from megalite.training.dashboards import Dashboards
-from megalite.training.trainer import StepResult, Trainer
+from megalite.training.startup import Session
+from megalite.training.trainer import StepResult
 
 
 class Metrics:
-    """All ranks call it alike, because some figures need a collective."""
+    """All ranks call it alike, because some values need a collective."""
 
-    def __init__(
-        self, trainer: Trainer, last_iteration: int, flops_per_token: int | None, peak_flops: float | None
-    ) -> None:
-        self._trainer, self._config, self._flags = trainer, trainer.config, trainer.config.logging
-        self._first_iteration, self._last_iteration = trainer.progress.iteration + 1, last_iteration
-        self._flops_per_token, self._peak_flops = flops_per_token, peak_flops
+    def __init__(self, session: Session) -> None:
+        trainer = self._trainer = session.trainer
+        config = self._config = trainer.config
+        self._flags = config.logging
+        self._first_iteration = trainer.progress.iteration + 1
+        self._last_iteration = config.last_iteration(
+            trainer.progress.iteration, trainer.progress.consumed_train_samples
+        )
+        self._peak_flops = peak_flops(trainer.mpu.device, session.kernels.dtype)
+        self._flops_per_token = None
+        if not session.modifications:
+            self._flops_per_token = flops_per_token(config.model, session.job.vocab_size, config.data.seq_length)
+        elif config.logging.log_throughput:
+            session.report("--log-throughput has no effect: only the stock GPT's FLOPs are known")
         self._prints = trainer.mpu.rank == trainer.mpu.world.size - 1
         self._dashboards = (
             Dashboards(self._config, print_line, resumed=self._first_iteration > 1) if self._prints else None
@@ -29,11 +40,12 @@ class Metrics:
         self._seconds: list[float] = []  # since the last line
 
     def step_done(self, result: StepResult, seconds: float) -> None:
-        flags, iteration = self._flags, self._trainer.progress.iteration
+        flags = self._flags
+        iteration = self._trainer.progress.iteration
         self._results.append(result)
         self._seconds.append(seconds)
-        if result.fault and self._prints:
-            print_line(f"step {iteration} is not finite and was skipped: {result.fault}")
+        if result.non_finite and self._prints:
+            print_line(f"step {iteration} is not finite and was skipped: {result.non_finite}")
         if result.spike and self._prints:
             print_line(f"step {iteration} is a spike and was skipped: {result.spike}")
         logs = iteration % flags.log_interval == 0 or iteration == self._first_iteration
@@ -44,9 +56,8 @@ class Metrics:
             self._record(self._step_values(result, weight_norm))
         if logs:
             seconds = statistics.fmean(self._seconds)
-            speed = self._speed(
-                statistics.fmean(step.samples for step in self._results[-len(self._seconds) :]) / seconds
-            )
+            samples = statistics.fmean(step.samples for step in self._results[-len(self._seconds) :])
+            speed = self._speed(samples / seconds)
             self._seconds.clear()
             self._record(speed | ({"iteration-time": seconds} if flags.log_timers_to_tensorboard else {}))
             if self._prints:
@@ -60,7 +71,8 @@ class Metrics:
         """`split` names the data of an evaluation after the last step."""
         place = f"iteration {self._trainer.progress.iteration}" + (f" on {split} set" if split else "")
         # A corpus's line is worded so that a script that looks for Megatron's does not match it.
-        line, values = f" validation loss {f'of {corpus} ' if corpus else ''}at {place} | ", {}
+        line = f" validation loss of {corpus} at {place} | " if corpus else f" validation loss at {place} | "
+        values = {}
         tag = (split or "validation") + (f" {corpus}" if corpus else "")
         for name, loss in losses.items():
             perplexity = math.exp(min(loss, 20))
@@ -77,7 +89,8 @@ class Metrics:
             self._dashboards.close(failed=failed)
 
     def _line(self, result: StepResult, seconds: float, speed: Mapping[str, float], weight_norm: float | None) -> str:
-        trainer, progress = self._trainer, self._trainer.progress
+        trainer = self._trainer
+        progress = trainer.progress
         good = [step for step in self._results if step.finite]
         rates = trainer.scheduler.at(progress.scheduled_samples)  # of the next step
         remaining = timedelta(seconds=round(seconds * (self._last_iteration - progress.iteration)))
@@ -85,22 +98,29 @@ class Metrics:
             f"iteration {progress.iteration:8d}/{self._last_iteration:8d}",
             f"consumed samples: {progress.consumed_train_samples:12d}",
             f"elapsed time per iteration (ms): {seconds * 1000:.1f}",
-            "throughput" in speed and f"throughput per GPU (TFLOP/s/GPU): {speed['throughput']:.1f}",
-            f"learning rate: {rates.lr:.6E}",
-            trainer.scheduler.decoupled_lr is not None and f"decoupled learning rate: {rates.decoupled_lr:.6E}",
-            f"global batch size: {result.samples:5d}",
-            *(f"{name}: {statistics.fmean(step.logged[name] for step in good):.6E}" for name in result.logged if good),
-            f"loss scale: {trainer.loss_scale:.1f}",
-            result.finite and f"grad norm: {result.grad_norm:.3f}",
-            result.grad_zeros is not None and f"num zeros: {result.grad_zeros}",
-            weight_norm is not None and f"params norm: {weight_norm:.3f}",
-            f"number of skipped iterations: {sum(step.skipped for step in self._results):3d}",
-            f"number of nan iterations: {sum(not step.losses_finite for step in self._results):3d}",
-            f"tokens per second: {speed['tokens-per-second']:.0f}",
-            "mfu" in speed and f"MFU: {speed['mfu']:.1%}",
-            f"time remaining: {remaining}",
         ]
-        return f" [{datetime.now():%Y-%m-%d %H:%M:%S.%f}] " + " | ".join(field for field in fields if field) + " |"
+        if "throughput" in speed:
+            fields.append(f"throughput per GPU (TFLOP/s/GPU): {speed['throughput']:.1f}")
+        fields.append(f"learning rate: {rates.lr:.6E}")
+        if trainer.scheduler.decoupled_lr is not None:
+            fields.append(f"decoupled learning rate: {rates.decoupled_lr:.6E}")
+        fields.append(f"global batch size: {result.samples:5d}")
+        if good:
+            fields += [f"{name}: {statistics.fmean(step.logged[name] for step in good):.6E}" for name in result.logged]
+        fields.append(f"loss scale: {trainer.loss_scale:.1f}")
+        if result.finite:
+            fields.append(f"grad norm: {result.grad_norm:.3f}")
+        if result.grad_zeros is not None:
+            fields.append(f"num zeros: {result.grad_zeros}")
+        if weight_norm is not None:
+            fields.append(f"params norm: {weight_norm:.3f}")
+        fields.append(f"number of skipped iterations: {sum(step.skipped for step in self._results):3d}")
+        fields.append(f"number of nan iterations: {sum(not step.losses_finite for step in self._results):3d}")
+        fields.append(f"tokens per second: {speed['tokens-per-second']:.0f}")
+        if "mfu" in speed:
+            fields.append(f"MFU: {speed['mfu']:.1%}")
+        fields.append(f"time remaining: {remaining}")
+        return f" [{datetime.now():%Y-%m-%d %H:%M:%S.%f}] {' | '.join(fields)} |"
 
     def _speed(self, samples_per_second: float) -> dict[str, float]:
         tokens = samples_per_second * self._config.data.seq_length
@@ -115,7 +135,8 @@ class Metrics:
         return speed
 
     def _step_values(self, result: StepResult, weight_norm: float | None) -> dict[str, float]:
-        trainer, flags = self._trainer, self._flags
+        trainer = self._trainer
+        flags = self._flags
         values = {
             **(result.logged | {"grad-norm": result.grad_norm} if result.finite else {}),
             "learning-rate": trainer.scheduler.at(trainer.progress.scheduled_samples).lr,

@@ -1,4 +1,4 @@
-"""What surrounds each step for the sake of its speed: timers, the profiler and the garbage collector."""
+"""Step timers, torch profiler traces and manual garbage collection."""
 
 import gc
 import statistics
@@ -19,19 +19,21 @@ _COMPUTE = ("forward", "backward", "weight gradients", "optimizer", "data", "oth
 
 class Timers:
     def __init__(self, config: Config, mpu: MPU) -> None:
-        self._level, self._interval, self._mpu = config.profiling.timing_log_level, config.logging.log_interval, mpu
+        self._level = config.profiling.timing_log_level
+        self._interval = config.logging.log_interval
+        self._mpu = mpu
         self._seconds: dict[str, float] = defaultdict(float)
         self._steps = 0
 
     @contextmanager
     def step(self, number: int) -> Iterator[None]:
-        clock = self._mpu.timer
-        clock.timing = self._level > 0
-        with clock.range("other", f"of step {number}"):
+        timer = self._mpu.timer
+        timer.timing = self._level > 0
+        with timer.range("other", f"of step {number}"):
             yield
-        clock.timing = False
+        timer.timing = False
         if self._level:
-            for name, seconds in clock.read().items():
+            for name, seconds in timer.read().items():
                 self._seconds[name if name in _COMPUTE else "exposed communication"] += seconds
                 if name not in _COMPUTE and self._level == 2:
                     self._seconds[f"  in {name}"] += seconds
@@ -45,12 +47,12 @@ class Timers:
         self._steps = 0
         if self._mpu.rank == len(ranks) - 1:
             found = {name for rank in ranks for name in rank}
-            names = [*filter(found.__contains__, _COMPUTE), *sorted(found - {*_COMPUTE}, key=str.strip)]
+            names = [name for name in _COMPUTE if name in found] + sorted(found.difference(_COMPUTE), key=str.strip)
             lines = [f" {'time of a step (ms)':<26}{'least':>10}{'mean':>10}{'most':>10}  slowest rank"]
             for name in names:
                 times = [rank.get(name, 0) for rank in ranks]
-                figures = "".join(f"{x:>10.1f}" for x in (min(times), statistics.fmean(times), max(times)))
-                lines.append(f"   {name:<24}{figures}  {times.index(max(times))}")
+                columns = "".join(f"{x:>10.1f}" for x in (min(times), statistics.fmean(times), max(times)))
+                lines.append(f"   {name:<24}{columns}  {times.index(max(times))}")
             print_line("\n".join(lines))
 
 
@@ -60,7 +62,8 @@ class Profiler:
         traces = flags.profile and mpu.rank in (flags.profile_ranks or mpu.world.ranks)
         self._steps = range(flags.profile_step_start + 1, flags.profile_step_end + 1) if traces else range(0)
         folder = Path(config.logging.tensorboard_dir or config.checkpoint.save or ".") / "torch_profile"
-        self._path, self._clock = folder / f"rank-{mpu.rank}.json", mpu.timer
+        self._path = folder / f"rank-{mpu.rank}.json"
+        self._timer = mpu.timer
         self._running: torch.profiler.profile | None = None
         if traces:
             try:
@@ -72,19 +75,23 @@ class Profiler:
         if number not in self._steps:
             self.close()
         elif self._running is None:
-            shapes, stacks = self._flags.pytorch_profiler_collect_shapes, self._flags.pytorch_profiler_collect_callstack
-            self._running, self._clock.tracing = torch.profiler.profile(record_shapes=shapes, with_stack=stacks), True
+            self._running = torch.profiler.profile(
+                record_shapes=self._flags.pytorch_profiler_collect_shapes,
+                with_stack=self._flags.pytorch_profiler_collect_callstack,
+            )
+            self._timer.tracing = True
             self._running.start()
 
     def close(self) -> None:
         if self._running is not None:
             self._running.stop()
             self._running.export_chrome_trace(str(self._path))
-            self._running, self._clock.tracing = None, False
+            self._running = None
+            self._timer.tracing = False
             print_line(f"wrote a profile to {self._path}")
 
 
-class Collector:
+class ManualGC:
     """Left to itself, Python collects on each rank at another step, and every step waits for one of them."""
 
     def __init__(self, config: Config) -> None:
@@ -94,8 +101,10 @@ class Collector:
             gc.collect()
 
     def after_step(self, number: int, *, validated: bool) -> None:
-        flags, interval = self._flags, self._flags.manual_gc_interval
-        if flags.manual_gc and ((interval and number % interval == 0) or (validated and not flags.no_manual_gc_eval)):
+        flags = self._flags
+        at_interval = flags.manual_gc_interval and number % flags.manual_gc_interval == 0
+        at_validation = validated and not flags.no_manual_gc_eval
+        if flags.manual_gc and (at_interval or at_validation):
             gc.collect()
 
     def close(self) -> None:

@@ -1,14 +1,13 @@
-"""A trainer's state, from a checkpoint."""
+"""Gives a trainer its first weights or a checkpoint's state, and checks beforehand that the two fit."""
 
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from megalite.checkpoint import folder
 from megalite.checkpoint.compatibility import changed_joined_samples, check_modifications
+from megalite.checkpoint.folder import check_writable
 from megalite.checkpoint.load import load_checkpoint
 from megalite.checkpoint.resume import ResolvedJob
-from megalite.config.flags import flag_name
 from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.core.optimizer.update_rules import update_rule
 from megalite.core.train_state import TrainState
@@ -17,29 +16,31 @@ from megalite.errors import Report, UserError
 from megalite.training.schedule_check import RemainingSchedule, check_schedule
 from megalite.training.trainer import Trainer
 
-_ABOUT_SAVES = ("save_interval", "async_save", "keep_last_checkpoints", "save_retain_interval", "no_save_optim")
-
 
 def check_save_folder(job: ResolvedJob, report: Report, *, dry: bool = False) -> None:
-    """For one rank, before anything slow happens."""
-    save, start = job.config.checkpoint.save, job.resumed.progress.iteration if job.resumed else 0
-    if not save and (idle := [flag_name(name) for name in _ABOUT_SAVES if getattr(job.config.checkpoint, name)]):
-        report(f"nothing is saved without --save, so these have no effect: {' '.join(idle)}")
-    if save and not job.config.run.skip_train and (later := folder.check_writable(Path(save), start, dry=dry)):
-        elsewhere = not job.source or Path(job.source.folder).resolve() != Path(save).resolve()
-        report(
+    """One rank calls this, before anything slow happens."""
+    save = job.config.checkpoint.save
+    if not save or job.config.run.skip_train:
+        return
+    start = job.resumed.progress.iteration if job.resumed else 0
+    later = check_writable(Path(save), start, dry=dry)
+    if later:
+        message = (
             f"warning: this run starts at iteration {start}, but --save has checkpoints up to {later[-1]}; "
             "each that a save meets is kept as iter_N.replaced-K"
-            + f". To go on from those, give --load {save}"
-            * elsewhere
         )
+        if not job.source or Path(job.source.folder).resolve() != Path(save).resolve():
+            message += f". To go on from those, give --load {save}"
+        report(message)
 
 
 def resumes_optimizer(job: ResolvedJob) -> bool:
-    if not (job.source and (run := job.resumed)) or job.config.run.skip_train:
+    run = job.resumed
+    if not (job.source and run) or job.config.run.skip_train:
         return False
     # A --no-load-optim that stood beside --finetune all along is about the base, not about a requeue.
-    flags, has_moments = job.config.checkpoint, len(job.source.checkpoint.states) > 1
+    flags = job.config.checkpoint
+    has_moments = len(job.source.checkpoint.states) > 1
     requeued = flags.finetune and run.origin == "megalite" and bool(run.flags.get("no_load_optim")) and has_moments
     return requeued or not flags.no_load_optim
 
@@ -56,7 +57,8 @@ def check_optimizer(job: ResolvedJob, report: Report) -> None:
 def check_remaining_schedule(job: ResolvedJob, report: Report) -> None:
     if job.config.run.skip_train:
         return
-    scheduler, progress = scheduler_of(job), job.resumed.progress if job.resumed else TrainState()
+    scheduler = scheduler_of(job)
+    progress = job.resumed.progress if job.resumed else TrainState()
     earlier = None
     if not (job.resumed and resumes_optimizer(job)):
         progress = dataclasses.replace(progress, scheduled_samples=0)
@@ -69,18 +71,23 @@ def check_remaining_schedule(job: ResolvedJob, report: Report) -> None:
 
 def check_model(job: ResolvedJob, modifications: Sequence[str], objective: Objective, report: Report) -> None:
     if job.source:
-        allowed, finetunes = job.config.checkpoint.allow_model_mismatch, not job.resumed
+        allowed = job.config.checkpoint.allow_model_mismatch
+        finetunes = not job.resumed
         check_modifications(job.source.checkpoint, modifications, report, allow_mismatch=allowed, finetunes=finetunes)
-    if job.resumed and objective.spans_data_ranks and (change := changed_joined_samples(job.config, job.resumed)):
-        report(f"warning: {change}")
+    if job.resumed and objective.spans_data_ranks:
+        change = changed_joined_samples(job.config, job.resumed)
+        if change:
+            report(f"warning: {change}")
 
 
 def scheduler_of(job: ResolvedJob) -> LRScheduler:
-    flags, scheduler = job.config.checkpoint, LRScheduler.of(job.config)
+    flags = job.config.checkpoint
+    scheduler = LRScheduler.of(job.config)
     stored = job.resumed.schedule if job.resumed and resumes_optimizer(job) else {}
     if flags.use_checkpoint_opt_param_scheduler:
         return dataclasses.replace(scheduler, **stored)
-    if (changes := scheduler.changes_from(stored)) and not flags.override_opt_param_scheduler:
+    changes = scheduler.changes_from(stored)
+    if changes and not flags.override_opt_param_scheduler:
         raise UserError(
             f"the learning-rate schedule differs from the checkpoint's ({', '.join(changes)}); "
             "add --override-opt_param-scheduler or --use-checkpoint-opt_param-scheduler"
@@ -88,7 +95,7 @@ def scheduler_of(job: ResolvedJob) -> LRScheduler:
     return scheduler
 
 
-def restore(trainer: Trainer, job: ResolvedJob, report: Report) -> None:
+def load_or_initialize(trainer: Trainer, job: ResolvedJob, report: Report) -> None:
     """Give the trainer its first weights, and its state if the run is resumed."""
     if job.source is None:
         if job.config.checkpoint.load:
@@ -97,8 +104,9 @@ def restore(trainer: Trainer, job: ResolvedJob, report: Report) -> None:
             report("warning: --finetune has no weights to start from; --pretrained-checkpoint names another folder")
         trainer.initialize_weights()
         return
-    check_model(job, trainer.modifications, trainer.objective, report)
-    source, states, progress = job.source.checkpoint, ["weight"], trainer.progress
+    source = job.source.checkpoint
+    states = ["weight"]
+    progress = trainer.progress
     stored = source.run.progress
     if job.resumed:
         progress.iteration = stored.iteration
@@ -111,8 +119,10 @@ def restore(trainer: Trainer, job: ResolvedJob, report: Report) -> None:
         trainer.initialize_weights()
     if resumes_optimizer(job):
         states += trainer.store.optimizer_states
-        progress.updates, progress.scheduled_samples = stored.updates, stored.scheduled_samples
-        progress.mean_grad_norm, progress.grad_norms_seen = stored.mean_grad_norm, stored.grad_norms_seen
+        progress.updates = stored.updates
+        progress.scheduled_samples = stored.scheduled_samples
+        progress.mean_grad_norm = stored.mean_grad_norm
+        progress.grad_norms_seen = stored.grad_norms_seen
         progress.skipped_in_a_row = stored.skipped_in_a_row
         if progress.loss_scale and stored.loss_scale:
             progress.loss_scale = stored.loss_scale

@@ -3,12 +3,12 @@
 import gc
 import socket
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 
 import torch
 
-from megalite.checkpoint.modifications import union
+from megalite.checkpoint.modifications import modifications, union
 from megalite.checkpoint.resume import ResolvedJob, ResumeSource, agree_on_resume_source, resolve_job
 from megalite.checkpoint.save import CheckpointSaver
 from megalite.cluster.device import device_name, device_notices
@@ -23,7 +23,7 @@ from megalite.errors import CorruptCheckpointError, Report, UserError
 from megalite.model.block import Block
 from megalite.model.gpt import Embedding
 from megalite.streams import print_line
-from megalite.training import restore as checkpointing
+from megalite.training import restore
 from megalite.training.megatron_differences import differences
 from megalite.training.recipe import Recipe, Setup
 from megalite.training.trainer import Trainer
@@ -31,25 +31,26 @@ from megalite.training.trainer import Trainer
 
 @dataclass(frozen=True, kw_only=True)
 class Session:
+    """Everything that one rank needs to train."""
+
     job: ResolvedJob
     trainer: Trainer
     kernels: Kernels
     data: JobData
     saver: CheckpointSaver
+    modifications: list[str]  # by which a script's model differs from the stock GPT
     report: Report  # prints on the first rank
 
     def save(self) -> None:
-        """Start a save. Without --async-save, it is published on return."""
+        """Start a save. Without --async-save, it is committed on return."""
         self.data.check_files(self.trainer.mpu.world, self.report)
-        self.trainer.save(self.saver, self.data.record)
-
-    def poll_save(self) -> None:
-        """Every rank calls this after every step. It costs nothing unless a save is in flight."""
-        self.saver.poll()
-
-    def finish_saves(self) -> None:
-        """Block until every save is published. Every rank calls this."""
-        self.saver.finish()
+        self.saver.start(
+            self.trainer.progress,
+            optimizer_states=self.trainer.store.optimizer_states,
+            schedule=asdict(self.trainer.scheduler),
+            modifications=self.modifications,
+            data=self.data.record,
+        )
 
     def close(self) -> None:
         self.saver.close()
@@ -76,25 +77,31 @@ def _start_from(
 ) -> Session:
     """The data and the folders are looked at before the model is given memory."""
     job = introduce(config, origin, recipe, report, mpu.world)
-    config, scheduler = job.config, checkpointing.scheduler_of(job)
-    checkpointing.check_optimizer(job, report)
-    checkpointing.check_remaining_schedule(job, report)
-    all_ranks_or_raise(mpu.world, lambda: None if mpu.rank else checkpointing.check_save_folder(job, report))
+    config = job.config
+    scheduler = restore.scheduler_of(job)
+    restore.check_optimizer(job, report)
+    restore.check_remaining_schedule(job, report)
+    all_ranks_or_raise(mpu.world, lambda: None if mpu.rank else restore.check_save_folder(job, report))
     setup = Setup(config, mpu, job.tokenizer, job.vocab_size)
     user_datasets = partial(recipe.dataset, setup) if recipe.dataset else None
     data = open_data(config, mpu, job.tokenizer, job.vocab_size, user_datasets, job.resumed, report)
 
     if mpu.device.type == "cpu":
         keep_freed_memory()
-    trainer = Trainer(config, mpu, setup.kernels, *build_model(setup, recipe, config.run.seed))
-    trainer.scheduler = scheduler
-    trainer.modifications = union(mpu.world.gather_json(trainer.modifications))
+    kernels = setup.kernels
+    model, objective = build_model(setup, recipe, config.run.seed)
+    local_changes = modifications(model, objective)
+    trainer = Trainer(config, mpu, kernels, model, objective, scheduler)
+    changes = union(mpu.world.gather_json(local_changes))
     if not quiet:
-        _describe(trainer, setup.kernels, report)
+        _describe(trainer, kernels, report)
     saver = CheckpointSaver(job, trainer.store, mpu.world, report)
-    session = Session(job=job, trainer=trainer, kernels=setup.kernels, data=data, saver=saver, report=report)
+    session = Session(
+        job=job, trainer=trainer, kernels=kernels, data=data, saver=saver, modifications=changes, report=report
+    )
     try:
-        checkpointing.restore(trainer, job, report)
+        restore.check_model(job, changes, objective, report)
+        restore.load_or_initialize(trainer, job, report)
     except CorruptCheckpointError:
         session.close()
         raise
@@ -132,8 +139,10 @@ def build_model(setup: Setup, recipe: Recipe, seed: int) -> tuple[Model, Objecti
 
 
 def _describe(trainer: Trainer, kernels: Kernels, report: Report) -> None:
-    config, mpu = trainer.config, trainer.mpu
-    parameters, micro_batch = sum(spec.box.numel for spec in trainer.store.specs.values()), config.run.micro_batch_size
+    config = trainer.config
+    mpu = trainer.mpu
+    parameters = sum(spec.box.numel for spec in trainer.store.specs.values())
+    micro_batch = config.run.micro_batch_size
     report(
         f"{parameters:,} parameters in {config.compute.precision} on {mpu.world.size} x {mpu.device.type}: "
         f"{mpu.layout}, ZeRO stage {config.parallel.sharding_stage}, "
@@ -154,13 +163,13 @@ def _describe(trainer: Trainer, kernels: Kernels, report: Report) -> None:
         joined = micro_batch * mpu.dp.size
         report(f"the objective joins {joined} samples; another layout is the same run if micro-batch x DP is {joined}")
     if mpu.dp.index == mpu.cp.index == 0:
-        held = sum(slot.box.numel for bucket in trainer.store.buckets for slot in bucket.entries)
+        held = sum(entry.box.numel for bucket in trainer.store.buckets for entry in bucket.entries)
         place = (mpu.group("row", "tp").index, mpu.pp.index)
         print_line(f" > number of parameters on (tensor, pipeline) model parallel rank {place}: {held}")
 
 
 def _describe_kernels(config: Config, mpu: MPU, kernels: Kernels, report: Report) -> None:
-    """All ranks call this. A package may be broken on one node alone, so what differs from the first rank is told."""
+    """All ranks call this. A package may be broken on one node alone, so differences from rank 0 are reported."""
     chosen = kernels.describe(
         attention_dropout=config.model.attention_dropout > 0, experts=bool(config.model.num_experts)
     )

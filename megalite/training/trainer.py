@@ -1,38 +1,47 @@
-"""What a step's gradients came to, and whether a run may go on without them."""
+"""One training step, and evaluation. Start reading at `Trainer.train_step`."""
 
 import functools
-import itertools
 import math
 import statistics
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megalite.checkpoint.modifications import modifications
-from megalite.checkpoint.save import CheckpointSaver
 from megalite.cluster.signals import ControlRequest
 from megalite.config.job import Config
-from megalite.config.training import OptimizerConfig
+from megalite.core.comm import Group
 from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
 from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.core.optimizer.optimizer import Optimizer, clip_coefficient
 from megalite.core.optimizer.update_rules import param_group
-from megalite.core.pipeline.executor import Executor
+from megalite.core.pipeline.executor import PipelineExecutor
 from megalite.core.pipeline.partition import make_stages
 from megalite.core.pipeline.program import Program, add_communication
 from megalite.core.pipeline.schedules import forward_schedule, training_schedule
-from megalite.core.pipeline.stage import Outcome, Stage
+from megalite.core.pipeline.stage import Stage
 from megalite.core.rng import init_shard
 from megalite.core.tensor_parallel.activations import ActivationSharding
 from megalite.core.train_state import LossScale, TrainState
-from megalite.core.units import Context, Microbatch, Model, Objective, Unit
+from megalite.core.units import Context, Microbatch, Model, Objective, Unit, loss_names
 from megalite.core.zero.store import ParameterStore
-from megalite.errors import UserError
-from megalite.training.non_finite import locate_non_finite
+from megalite.training.bad_steps import count_skipped_step, describe_spike, locate_non_finite, track_grad_norm
+
+LoadBatch = Callable[[int], Sequence[Microbatch]]  # this rank's part of the global batch after so many samples
+PollRequests = Callable[[], Collection[ControlRequest]]  # this rank's requests to save or to stop
+
+
+class LocalResult(NamedTuple):
+    """This rank's share of what a global batch gave. All of it is on the device, in fp64."""
+
+    microbatches: int
+    token_count: Tensor  # of the whole global batch
+    losses: dict[str, Tensor]
+    stats: dict[Unit, Tensor]  # zeros for the units of other stages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,16 +50,17 @@ class StepResult:
 
     samples: int
     losses: dict[str, float]
-    figures: dict[str, float]  # what the units have tallied, each the mean over the units that give it
+    metrics: dict[str, float]  # from the units' statistics, each the mean over the units that give it
     grad_norm: float  # unscaled, before clipping
     grad_zeros: float | None
-    fault: str | None  # where a value that is not finite first appeared
-    spike: str | None = None  # how the gradient's norm stands out
+    non_finite: str | None  # where a value that is not finite first appeared
+    spike: str | None = None  # how the gradient norm stands out
     requests: frozenset[ControlRequest] = frozenset()  # those that any rank had
+    stats: Mapping[Unit, Tensor] = field(default_factory=dict)
 
     @property
     def logged(self) -> dict[str, float]:
-        return self.losses | self.figures
+        return self.losses | self.metrics
 
     @property
     def losses_finite(self) -> bool:
@@ -58,233 +68,222 @@ class StepResult:
 
     @property
     def finite(self) -> bool:
-        return self.fault is None
+        return self.non_finite is None
 
     @property
     def skipped(self) -> bool:
-        return bool(self.fault or self.spike)
-
-
-def note_skip(result: StepResult, progress: TrainState, config: OptimizerConfig) -> None:
-    """Count a step that makes no update, or end the run if it may not be skipped."""
-    scale = progress.loss_scale
-    remedy = "--loss-scale" if config.loss_scale and result.losses_finite else "--lr"
-    advice = f"Lower {remedy}, or skip such steps with --no-check-for-nan-in-loss-and-grad"
-    if result.spike or (scale and scale.value > config.min_loss_scale) or config.no_check_for_nan_in_loss_and_grad:
-        progress.skipped_in_a_row += 1
-        if progress.skipped_in_a_row <= config.max_consecutive_skipped_steps:
-            return
-        advice = f"That is more in a row than --max-consecutive-skipped-steps {config.max_consecutive_skipped_steps}"
-    if result.spike:
-        raise UserError(f"step {progress.iteration + 1} is a spike: {result.spike}. {advice}")
-    what = "gradient" if result.losses_finite else "loss"
-    where = f"at iteration {progress.iteration + 1}"
-    if scale:
-        where += f", at a loss scale of {scale.value:g}"
-    raise UserError(f"the {what} is not finite {where}: {result.fault}. No weight was changed. {advice}")
-
-
-# --skip-grad-norm-spikes. The running mean is part of the run's progress, so a resumed run skips the same steps.
-
-WINDOW = 20  # steps that the mean remembers, and that pass before any is judged
-
-
-def describe_spike(norm: float, progress: TrainState, factor: float | None) -> str | None:
-    mean = progress.mean_grad_norm
-    if factor and progress.grad_norms_seen >= WINDOW and norm > factor * mean > 0:
-        return f"its gradient norm, {norm:.4g}, is {norm / mean:.1f} times the recent mean"
-    return None
-
-
-def note_norm(norm: float, progress: TrainState, factor: float) -> None:
-    """A spike counts as the limit that it broke: one hardly moves the mean, and a lasting rise is accepted in time."""
-    if describe_spike(norm, progress, factor):
-        norm = factor * progress.mean_grad_norm
-    progress.grad_norms_seen += 1
-    progress.mean_grad_norm += (norm - progress.mean_grad_norm) / min(progress.grad_norms_seen, WINDOW)
-
-
-# One training step, and evaluation.
-
-OwnRequests = Callable[[], Collection[ControlRequest]]
+        return bool(self.non_finite or self.spike)
 
 
 class Trainer:
-    """One rank's share of a model, with its optimizer and the run's progress."""
+    """One rank's part of a model, with its optimizer and the run's progress."""
 
-    def __init__(self, config: Config, mpu: MPU, kernels: Kernels, model: Model, objective: Objective) -> None:
-        self.config, self.mpu, self.model, self.objective = config, mpu, model, objective
-        self.modifications = modifications(model, objective)
+    def __init__(
+        self, config: Config, mpu: MPU, kernels: Kernels, model: Model, objective: Objective, scheduler: LRScheduler
+    ) -> None:
+        self.config = config
+        self.mpu = mpu
+        self.model = model
+        self.objective = objective
+        self.scheduler = scheduler
         self.units = [*model.units, objective]
-        self.stages, ranks = make_stages(config, self.units), config.pipeline_shape.stage_ranks
+        self.stages = make_stages(config, self.units)
+        stage_ranks = config.pipeline_shape.stage_ranks
+        group_of = functools.partial(param_group, config.optimizer)
         self.store = ParameterStore(
-            self.stages,
-            mpu,
-            kernels.dtype,
-            config.parallel,
-            ranks,
-            kernels.gemm,
-            functools.partial(param_group, config.optimizer),
+            self.stages, mpu, kernels.dtype, config.parallel, stage_ranks, kernels.gemm, group_of
         )
         self.optimizer = Optimizer(self.store, kernels)
-        self.scheduler = LRScheduler.of(config)
         dynamic_scale = config.compute.fp16 and config.optimizer.loss_scale is None
         self.progress = TrainState(loss_scale=LossScale.initial(config.optimizer) if dynamic_scale else None)
 
-        own_stages = {
+        local_stages = {
             number: Stage(units, self.store, config.compute)
             for number, units in enumerate(self.stages)
-            if ranks[number] == mpu.pp.index
+            if stage_ranks[number] == mpu.pp.index
         }
-        tokens = config.run.micro_batch_size * config.data.seq_length // mpu.cp.size
-        message_shape = ActivationSharding(mpu).local_shape(model.hidden_shape or (tokens, config.model.hidden_size))
-        self._executor = Executor(own_stages, len(ranks), self.store.param_gatherer, mpu, message_shape, kernels.dtype)
-        self._program = functools.cache(self._lower)
-        self._executor.connect(self._program(1, True))
-        self._tallies: dict[Unit, Tensor] = {}  # of the latest step, summed over its microbatches and ranks
-        self._loss_names = list(dict.fromkeys(unit.loss_name for unit in self.units if unit.loss_name))
-        self._needs_rehearsal = mpu.pp.size > 1 and not config.compute.no_compile  # alike on all ranks
+        self._executor = PipelineExecutor(
+            local_stages, len(self.stages), self.store.param_gatherer, mpu, self._message_shapes(), kernels.dtype
+        )
+        self._program = functools.cache(self._build_program)
+        self._executor.warm_up_p2p(self._program(1, True))
+        self._loss_names = list(dict.fromkeys(name for unit in self.units for name in loss_names(unit)))
+        # Stages would otherwise compile one after another, and a deep pipeline would outlast the timeout.
+        self._needs_compile_warm_up = mpu.pp.size > 1 and not config.compute.no_compile
+
+    def train_step(self, load_batch: LoadBatch, poll_requests: PollRequests = tuple) -> StepResult:
+        with self.mpu.timer.range("data"):
+            microbatches = load_batch(self.progress.consumed_train_samples)
+        local_result = self.forward_backward(microbatches)
+        result = self.reduce(local_result, poll_requests)
+        self.clip_and_update(result)
+        return result
+
+    def forward_backward(self, microbatches: Sequence[Microbatch]) -> LocalResult:
+        """Run the pipeline schedule, which accumulates gradients and may start to reduce them."""
+        self.store.grad_reducer.zero_grad()
+        return self._run_pipeline(microbatches, training=True)
+
+    def reduce(self, local: LocalResult, poll_requests: PollRequests = tuple) -> StepResult:
+        """Finish the gradient reduction, and then sum the norm and the losses, with the step's one host sync."""
+        self.store.grad_reducer.finalize_grads()
+
+        grad_squares = self.optimizer.local_grad_squares()
+        counts_zeros = self.config.logging.log_num_zeros_in_grad
+        grad_zeros = self.optimizer.local_grad_zeros() if counts_zeros else torch.zeros_like(grad_squares)
+        pending = poll_requests()
+        # Filled on the device, because a copy from the host would block.
+        requests = {request: grad_squares.new_full((1,), request in pending) for request in ControlRequest}
+        norms = {"squares": grad_squares[None], "zeros": grad_zeros[None]}
+        local_losses = {("loss", name): loss[None] for name, loss in local.losses.items()}
+        on_device, totals = _all_reduce_dict(self.mpu.world, {**norms, **local_losses, **requests, **local.stats})
+
+        losses = {name: totals["loss", name][0] for name in local.losses}
+        grad_norm = math.sqrt(totals["squares"][0]) / self.loss_scale
+        non_finite = None
+        spike = None
+        if all(map(math.isfinite, [grad_norm, *losses.values()])):
+            spike = describe_spike(grad_norm, self.progress, self.config.run.skip_grad_norm_spikes)
+        else:
+            probes = [probe for stage in self._executor.stages.values() for probe in stage.nan_probes]
+            non_finite = locate_non_finite(probes, self.units, self.store, self.mpu.world)
+        stats_count = local.microbatches * self.mpu.intra_stage.size
+        return StepResult(
+            samples=local.microbatches * self.config.run.micro_batch_size * self.mpu.dp.size,
+            losses=losses,
+            metrics=_mean_by_name([unit.stats_to_metrics(totals[unit], stats_count) for unit in local.stats]),
+            grad_norm=grad_norm,
+            grad_zeros=totals["zeros"][0] if counts_zeros else None,
+            non_finite=non_finite,
+            spike=spike,
+            requests=frozenset(request for request in ControlRequest if totals[request][0]),
+            stats={unit: on_device[unit] for unit in local.stats},
+        )
+
+    def clip_and_update(self, result: StepResult) -> None:
+        """Make the optimizer step, or skip it if the gradients are not finite or are a spike. Then count the step."""
+        progress = self.progress
+        config = self.config.optimizer
+        if result.skipped:
+            count_skipped_step(result, progress, config)
+        else:
+            grad_scale = clip_coefficient(result.grad_norm, config.clip_grad) / self.loss_scale
+            with self.mpu.timer.range("optimizer"):
+                self.optimizer.step(progress.updates + 1, self.scheduler.at(progress.scheduled_samples), grad_scale)
+            for unit in self.store.units:
+                if unit in result.stats:
+                    unit.update_from_stats(result.stats[unit])
+            progress.updates += 1
+            progress.scheduled_samples += result.samples
+            progress.skipped_in_a_row = 0
+
+        if result.finite and self.config.run.skip_grad_norm_spikes:
+            track_grad_norm(result.grad_norm, progress, self.config.run.skip_grad_norm_spikes)
+        if progress.loss_scale and result.finite:
+            progress.loss_scale = progress.loss_scale.after_good_step(config)
+        elif progress.loss_scale:
+            progress.loss_scale = progress.loss_scale.after_overflow(config)
+        progress.iteration += 1
+        progress.consumed_train_samples += result.samples
+
+    def evaluate(self, batches: Iterable[Sequence[Microbatch]]) -> dict[str, float]:
+        """Return mean losses, in which each batch weighs as much as it has counted tokens."""
+        rows = []
+        for microbatches in batches:
+            local = self._run_pipeline(microbatches, training=False)
+            rows.append(torch.stack([local.token_count, *(loss * local.token_count for loss in local.losses.values())]))
+        count, *sums = self.mpu.world.all_reduce(torch.stack(rows).sum(0)).wait().tolist()
+        tokens = count / self.mpu.world.size or 1  # every rank had the whole count
+        return {name: total / tokens for name, total in zip(self._loss_names, sums, strict=True)}
 
     @property
     def loss_scale(self) -> float:
-        dynamic = self.progress.loss_scale
-        return dynamic.value if dynamic else self.config.optimizer.loss_scale or 1.0
+        if self.progress.loss_scale:
+            return self.progress.loss_scale.value
+        return self.config.optimizer.loss_scale or 1.0
 
     def initialize_weights(self) -> None:
-        for piece in self.store.local_shards("weight"):
-            init_shard(piece, self.config.run.seed)
+        for shard in self.store.local_shards("weight"):
+            init_shard(shard, self.config.run.seed)
         self.store.copy_main_to_model()
-
-    def step(self, microbatches: Sequence[Microbatch], own_requests: OwnRequests = tuple) -> StepResult:
-        result = self.compute_gradients(microbatches, own_requests)
-        self.update(result)
-        return result
-
-    def compute_gradients(self, microbatches: Sequence[Microbatch], own_requests: OwnRequests = tuple) -> StepResult:
-        self.store.grad_reducer.zero_grad()
-        _, own_losses, outcomes = self._run(microbatches, training=True)
-        self.store.grad_reducer.finalize_grads()
-
-        count_zeros, own_squares = self.config.logging.log_num_zeros_in_grad, self.optimizer.local_grad_squares()
-        own_zeros = self.optimizer.local_grad_zeros() if count_zeros else torch.zeros_like(own_squares)
-        own, tallies = torch.stack([own_squares, own_zeros, *own_losses]), self._own_tallies(outcomes, own_squares)
-        pending = own_requests()
-        votes = [
-            own.new_full((1,), request in pending) for request in ControlRequest
-        ]  # a copy from the host would block
-        sizes = [len(own), len(votes), *map(len, tallies.values())]
-        totals = self.mpu.world.all_reduce(torch.cat([own, *votes, *tallies.values()])).wait()
-        self._tallies = dict(zip(tallies, totals.split(sizes)[2:], strict=True))
-        values = iter(totals.tolist())  # the step's one read
-        (squares, zeros, *losses), voted, *tallied = (list(itertools.islice(values, size)) for size in sizes)
-        terms = len(microbatches) * self.mpu.intra_stage.size
-        figures = [unit.figures(tally, terms) for unit, tally in zip(tallies, tallied, strict=True)]
-        finite, norm = all(map(math.isfinite, [squares, *losses])), math.sqrt(squares) / self.loss_scale
-        probes = [probe for stage in self._executor.stages.values() for probe in stage.probes]
-        return StepResult(
-            samples=len(microbatches) * self.config.run.micro_batch_size * self.mpu.dp.size,
-            losses=dict(zip(self._loss_names, losses, strict=True)),
-            figures=_means(figures),
-            grad_norm=norm,
-            grad_zeros=zeros if count_zeros else None,
-            fault=None if finite else locate_non_finite(probes, self.units, self.store, self.mpu.world),
-            spike=describe_spike(norm, self.progress, self.config.run.skip_grad_norm_spikes) if finite else None,
-            requests=frozenset(itertools.compress(ControlRequest, voted)),
-        )
-
-    def update(self, result: StepResult) -> None:
-        """Apply the gradients, or skip the step if they are not finite or are a spike."""
-        progress, config, batch = self.progress, self.config.optimizer, result.samples
-        if not result.skipped:
-            progress.updates += 1
-            progress.skipped_in_a_row = 0
-            rates = self.scheduler.at(progress.scheduled_samples)
-            with self.mpu.timer.range("optimizer"):
-                self.optimizer.step(
-                    progress.updates, rates, clip_coefficient(result.grad_norm, config.clip_grad) / self.loss_scale
-                )
-            for unit in filter(self._tallies.__contains__, self.store.units):
-                unit.adjust(self._tallies[unit])
-            progress.scheduled_samples += batch
-        else:
-            note_skip(result, progress, config)
-        if result.finite and (factor := self.config.run.skip_grad_norm_spikes):
-            note_norm(result.grad_norm, progress, factor)
-        if scale := progress.loss_scale:
-            progress.loss_scale = scale.after_good_step(config) if result.finite else scale.after_overflow(config)
-        progress.iteration += 1
-        progress.consumed_train_samples += batch
-
-    def evaluate(self, batches: Iterable[Sequence[Microbatch]]) -> dict[str, float]:
-        """Mean losses, in which each batch weighs as much as it has counted tokens."""
-        runs = (self._run(microbatches, training=False) for microbatches in batches)
-        totals = torch.stack([torch.stack([count, *(loss * count for loss in losses)]) for count, losses, _ in runs])
-        count, *sums = self.mpu.world.all_reduce(totals.sum(0)).wait().tolist()
-        count = count / self.mpu.world.size or 1
-        return {name: total / count for name, total in zip(self._loss_names, sums, strict=True)}
 
     def weight_norm(self) -> float:
         return math.sqrt(self.mpu.world.all_reduce(self.optimizer.local_weight_squares()).wait().item())
 
-    def check_weights(self) -> None:
-        self.store.check_replicas(self.progress.iteration)
+    def _run_pipeline(self, microbatches: Sequence[Microbatch], *, training: bool) -> LocalResult:
+        mpu = self.mpu
+        # Tokens are counted first, because the output head computes its gradients in the forward pass.
+        local_count = torch.stack([_counted_tokens(microbatch.tensors) for microbatch in microbatches]).sum()
+        token_count = mpu.dp.all_reduce(local_count).wait()
+        mean_count = torch.where(token_count > 0, token_count, 1) / (len(microbatches) * mpu.data.size * mpu.cp.size)
+        loss_count = len(microbatches) * mpu.intra_stage.size  # the objective is the mean of this many losses
 
-    def save(self, saver: CheckpointSaver, data_record: dict[str, Any] | None) -> None:
-        saver.start(
-            self.progress,
-            optimizer_states=self.store.optimizer_states,
-            schedule=asdict(self.scheduler),
-            modifications=self.modifications,
-            data=data_record,
-        )
-
-    def _run(self, microbatches: Sequence[Microbatch], *, training: bool) -> tuple[Tensor, list[Tensor], list[Outcome]]:
-        """Return the global batch's counted tokens, this rank's share of each named loss, and what its units gave."""
-        count = self.mpu.dp.all_reduce(torch.stack([_count(batch.tensors) for batch in microbatches]).sum()).wait()
-        mean_count = torch.where(count > 0, count, 1) / (len(microbatches) * self.mpu.data.size * self.mpu.cp.size)
-        loss_count = len(microbatches) * self.mpu.intra_stage.size  # the objective is the mean of this many losses
-
-        def context(number: int) -> Context:
+        def make_context(index: int) -> Context:
             return Context(
-                batch=microbatches[number].tensors,
-                inputs=self.model.prepare(microbatches[number], training),
+                batch=microbatches[index].tensors,
+                training=training,
+                first_sample=microbatches[index].first_sample,
+                inputs=self.model.prepare(microbatches[index], training),
                 mean_count=mean_count,
                 loss_gradient=self.loss_scale / loss_count,
                 sink=self.store.grad_reducer if training else None,
             )
 
-        if training and self._needs_rehearsal:
-            # Stages would otherwise compile one after another, and a deep pipeline would outlast the timeout.
-            self._needs_rehearsal = False
-            self._executor.rehearse(context(0))
+        if training and self._needs_compile_warm_up:
+            self._needs_compile_warm_up = False
+            self._executor.warm_up_compile(make_context(0))
             self.store.grad_reducer.finalize_grads()
             self.store.grad_reducer.zero_grad()
-        outcomes = self._executor.run(self._program(len(microbatches), training), context)
-        by_name = (
-            [x for unit, x, _ in outcomes if unit.loss_name == name and x is not None] for name in self._loss_names
-        )
-        return count, [torch.stack([torch.zeros_like(count), *own]).sum() / loss_count for own in by_name], outcomes
+        results = self._executor.run(self._program(len(microbatches), training), make_context)
 
-    def _own_tallies(self, outcomes: Sequence[Outcome], like: Tensor) -> dict[Unit, Tensor]:
-        """Of every unit of the model that keeps one: zeros for those of other stages."""
-        tallies = {unit: [like.new_zeros(unit.tally_size)] for unit in self.units if unit.tally_size}
-        for unit, _, tally in outcomes:
-            if tally is not None:
-                tallies[unit].append(tally)
-        return {unit: torch.stack(own).sum(0) for unit, own in tallies.items()}
+        losses = {}
+        for name in self._loss_names:
+            terms = [result.losses[name] for result in results if name in result.losses]
+            losses[name] = torch.stack([torch.zeros_like(token_count), *terms]).sum() / loss_count
+        stats = {}
+        for unit in self.units:
+            if training and unit.stats_size:
+                terms = [result.stats for result in results if result.unit is unit and result.stats is not None]
+                stats[unit] = torch.stack([token_count.new_zeros(unit.stats_size), *terms]).sum(0)
+        return LocalResult(len(microbatches), token_count, losses, stats)
 
-    def _lower(self, microbatches: int, training: bool) -> Program:
+    def _build_program(self, microbatches: int, training: bool) -> Program:
         schedule = training_schedule if training else forward_schedule
         return add_communication(schedule(self.config.pipeline_shape, microbatches))[self.mpu.pp.index]
 
+    def _message_shapes(self) -> list[tuple[int, ...]]:
+        tokens = self.config.run.micro_batch_size * self.config.data.seq_length // self.mpu.cp.size
+        declared: Any = self.model.hidden_shape or (tokens, self.config.model.hidden_size)
+        full_shapes = declared if isinstance(declared[0], Sequence) else [declared]
+        return [ActivationSharding(self.mpu).local_shape(shape) for shape in full_shapes]
 
-def _means(figures: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    names = dict.fromkeys(name for each in figures for name in each)
-    return {name: statistics.fmean(each[name] for each in figures if name in each) for name in names}
+
+def _all_reduce_dict(
+    group: Group, vectors: Mapping[Any, Tensor]
+) -> tuple[dict[Hashable, Tensor], dict[Hashable, list[float]]]:
+    """Sum vectors with one collective and one copy to the host. Return the sums on the device, and on the host."""
+    total = group.all_reduce(torch.cat(list(vectors.values()))).wait()
+    values = total.tolist()
+    on_device = {}
+    on_host = {}
+    start = 0
+    for key, vector in vectors.items():
+        on_device[key] = total[start : start + len(vector)]
+        on_host[key] = values[start : start + len(vector)]
+        start += len(vector)
+    return on_device, on_host
 
 
-def _count(batch: Mapping[str, Tensor]) -> Tensor:
-    """Counted tokens or, in a batch with no loss mask, samples."""
+def _mean_by_name(metrics_by_unit: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    values = defaultdict(list)
+    for metrics in metrics_by_unit:
+        for name, value in metrics.items():
+            values[name].append(value)
+    return {name: statistics.fmean(each) for name, each in values.items()}
+
+
+def _counted_tokens(batch: Mapping[str, Tensor]) -> Tensor:
+    """In a batch with no loss mask, samples are counted."""
     if "loss_mask" in batch:
         return batch["loss_mask"].sum(dtype=torch.float64)
     first = next(iter(batch.values()))

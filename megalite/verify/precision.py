@@ -52,10 +52,10 @@ def check_precision(config: Config, recipe: Recipe, mpu: MPU, ledger: Ledger) ->
         results = [compute_gradients(session) for session in rounded]
         gradients = whole_tensors(exact, "gradient")
         squares += _squares(gradients, rounded, "gradient")
-        exact.trainer.update(expected)
+        exact.trainer.clip_and_update(expected)
         for session, result in zip(rounded, results, strict=True):
             _update_with(gradients, expected, session, result)
-        problem = first_bad_weight(spread.trainer.store.buckets, mpu.world) or results[0].fault
+        problem = first_bad_weight(spread.trainer.store.buckets, mpu.world) or results[0].non_finite
         check = f"{config.compute.precision} copies of a weight"
         ledger.add(check, 0, math.inf if problem else 0, problem or "", shared=True)
         if not ledger.settle(f"Step {number}"):
@@ -73,7 +73,7 @@ def _update_with(gradients: dict[str, Tensor], expected: StepResult, session: Se
     trainer = session.trainer
     for piece in trainer.store.local_shards("gradient"):
         piece.values.copy_(gradients[piece.spec.name][piece.box.within(piece.spec.box)] * trainer.loss_scale)
-    trainer.update(dataclasses.replace(own, grad_norm=expected.grad_norm, spike=expected.spike))
+    trainer.clip_and_update(dataclasses.replace(own, grad_norm=expected.grad_norm, spike=expected.spike))
 
 
 def _judge_gradients(squares: Tensor, spread: Session, ledger: Ledger, when: str) -> None:

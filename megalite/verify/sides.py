@@ -45,7 +45,10 @@ def start_one_process(config: Config, recipe: Recipe, spread: Session) -> Sessio
 
 
 def compute_gradients(session: Session) -> StepResult:
-    return session.trainer.compute_gradients(session.data.train.load(session.trainer.progress.consumed_train_samples))
+    """Run a training step up to its update."""
+    trainer = session.trainer
+    microbatches = session.data.train.load(trainer.progress.consumed_train_samples)
+    return trainer.reduce(trainer.forward_backward(microbatches))
 
 
 def whole_tensors(session: Session, state: str) -> dict[str, Tensor]:

@@ -19,8 +19,8 @@ from megalite.core.sharding import LocalShard
 from megalite.core.units import Unit
 from megalite.core.zero.replica_check import first_bad_weight
 from megalite.streams import print_line
-from megalite.training import restore as checkpointing
 from megalite.training.recipe import Recipe
+from megalite.training.restore import load_or_initialize
 from megalite.training.startup import Session, start
 from megalite.verify.ledger import Ledger
 from megalite.verify.sides import compute_gradients, error_of, in_fp64, start_one_process, unscaled, whole_tensors
@@ -75,11 +75,11 @@ class _Comparison:
             hook.remove()
         if not ledger.settle(when):
             return False
-        if theirs.fault:
-            self._alone.trainer.update(theirs)  # which says that the job itself is not finite
+        if theirs.non_finite:
+            self._alone.trainer.clip_and_update(theirs)  # which says that the job itself is not finite
 
         for name, loss in theirs.logged.items():
-            subject = f"{name} ({ours.fault})" if ours.fault else name
+            subject = f"{name} ({ours.non_finite})" if ours.non_finite else name
             ledger.add("loss", LIMIT, abs(ours.logged[name] - loss) / max(abs(loss), 1), subject, shared=True)
         if not (ledger.settle(when) and self._gradients(when)):
             return False
@@ -88,8 +88,8 @@ class _Comparison:
         if not ledger.settle(when):
             return False
 
-        self._spread.trainer.update(ours)
-        self._alone.trainer.update(theirs)
+        self._spread.trainer.clip_and_update(ours)
+        self._alone.trainer.clip_and_update(theirs)
         return self._state(when, "updated weights", LIMIT, "weight")
 
     def resharding(self, scratch: str | None) -> bool:
@@ -106,13 +106,14 @@ class _Comparison:
         try:
             for name, saver, loader in (("to", self._spread, self._alone), ("from", self._alone, self._spread)):
                 if saver is self._spread or world.index == 0:
-                    job, trainer = _job(saver, save=f"{folder}/{name}", async_save=False), saver.trainer
-                    trainer.save(CheckpointSaver(job, trainer.store, trainer.mpu.world, _unsaid), None)
+                    job = _job(saver, save=f"{folder}/{name}", async_save=False)
+                    other = CheckpointSaver(job, saver.trainer.store, saver.trainer.mpu.world, _unsaid)
+                    dataclasses.replace(saver, saver=other).save()
                 world.barrier()
                 states = ("weight", *loader.trainer.store.optimizer_states)
                 for piece in (piece for state in states for piece in loader.trainer.store.local_shards(state)):
                     piece.values.fill_(torch.nan)
-                checkpointing.restore(loader.trainer, _job(loader, load=f"{folder}/{name}"), _unsaid)
+                load_or_initialize(loader.trainer, _job(loader, load=f"{folder}/{name}"), _unsaid)
                 if not all(self._state(when, "save and reshard", 0, state) for state in states):
                     return False
         finally:

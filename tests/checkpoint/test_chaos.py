@@ -27,7 +27,7 @@ def arm(victim, kind, iteration, count, note, mpu):
     """Kill `victim` at its `count`th call of a kind, from `iteration` on; or 3 steps later, if it makes too few."""
     if mpu.rank != victim:
         return
-    calls, take_step, armed = itertools.count(), Trainer.step, kind == "start-up"
+    calls, take_step, armed = itertools.count(), Trainer.train_step, kind == "start-up"
 
     def die(where):
         note.write_text(where)
@@ -43,7 +43,7 @@ def arm(victim, kind, iteration, count, note, mpu):
         armed = armed or trainer.progress.iteration >= iteration
         return take_step(trainer, *args)
 
-    Trainer.step = step
+    Trainer.train_step = step
     if kind == "saving":
         for name in FILE_CALLS:
             setattr(os, name, wrap(getattr(os, name)))

@@ -86,7 +86,7 @@ def resume_on_a_flaky_mount(mpu, job, root):
     session = job.start(mpu, quiet=True)
     first, trainer = session.trainer.progress.iteration, session.trainer
     while trainer.progress.iteration < 6:
-        trainer.step(session.data.train.load(trainer.progress.consumed_train_samples))
+        trainer.train_step(session.data.train.load)
     session.save()
     session.close()
     return first, {place[0] for place in failed}

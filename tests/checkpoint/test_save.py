@@ -24,8 +24,8 @@ from tests.support.jobs import logged
 
 def step(session, count=1):
     for _ in range(count):
-        session.trainer.step(session.data.train.load(session.trainer.progress.consumed_train_samples))
-        session.poll_save()
+        session.trainer.train_step(session.data.train.load)
+        session.saver.poll()
 
 
 def hold_writes():
@@ -52,10 +52,10 @@ def train_past_a_held_save(mpu, job, root):
     mpu.world.barrier()
     gate.set()
     wait_for((root / TRACKER).exists)  # with no call from the training thread
-    session.finish_saves()
+    session.saver.finish()
     assert set(threads) == {threading.current_thread()}
     threads.clear()
-    session.poll_save()
+    session.saver.poll()
     assert threads == []
     session.save()  # into the same host memory
     session.close()
@@ -69,7 +69,7 @@ def test_a_background_save_holds_its_own_step_and_commits_itself(six_steps, unin
 
 
 def fail_during_a_save(mpu):
-    gate, take_step = hold_writes(), Trainer.step
+    gate, take_step = hold_writes(), Trainer.train_step
 
     def failing(trainer, *args):
         if trainer.progress.iteration == 2:
@@ -77,7 +77,7 @@ def fail_during_a_save(mpu):
             raise UserError("a planted failure")
         return take_step(trainer, *args)
 
-    Trainer.step = failing
+    Trainer.train_step = failing
 
 
 def test_a_failing_job_waits_for_its_save(six_steps, uninterrupted, tmp_path):
@@ -95,7 +95,7 @@ def fail_writes(mpu, job):
         with pytest.raises(UserError) as error:
             session.save()
             while True:
-                session.poll_save()
+                session.saver.poll()
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         messages.append(str(error.value))
         mpu.world.barrier()

@@ -5,17 +5,18 @@ import os
 import pytest
 
 from megalite.errors import UserError
-from megalite.training.trainer import WINDOW, Trainer
+from megalite.training.bad_steps import SPIKE_WINDOW
+from megalite.training.trainer import Trainer
 from tests.support.cluster import assert_same_checkpoint
 from tests.support.jobs import logged
 
-SPIKE = WINDOW + 2
+SPIKE = SPIKE_WINDOW + 2
 SMALL = "--num-layers 1 --global-batch-size 4 --eval-iters 0"
 
 
 def magnify(steps):
     """The loss's gradient is 1000 times too large in these steps, and the trainer does not know."""
-    run = Trainer._run
+    run = Trainer._run_pipeline
 
     def magnified(trainer, microbatches, *, training):
         scale = Trainer.loss_scale
@@ -25,7 +26,7 @@ def magnify(steps):
         finally:
             Trainer.loss_scale = scale
 
-    Trainer._run = magnified
+    Trainer._run_pipeline = magnified
 
 
 def one_spike(mpu):

@@ -25,9 +25,9 @@ def bytes_sent(mpu, job):
         sent[kind] += share * source.nbytes
         return start(group, kind, launch, source, out, peer)
 
-    session.trainer.step(session.data.train.load(0))
+    session.trainer.train_step(session.data.train.load)
     comm.Group._start = counting
-    session.trainer.step(session.data.train.load(0))
+    session.trainer.train_step(session.data.train.load)
     session.close()
     return sent
 

@@ -17,7 +17,7 @@ def warm_step(mpu, job):
     session = job.start(mpu)
 
     def step():
-        return session.trainer.step(session.data.train.load(session.trainer.progress.consumed_train_samples))
+        return session.trainer.train_step(session.data.train.load)
 
     step()
     return session, step
@@ -36,10 +36,10 @@ class Watch(TorchDispatchMode):
 
 def count_reads(mpu, job):
     """In each pass of the real loop, logging included."""
-    reads, step = [[]], Trainer.step
+    reads, step = [[]], Trainer.train_step
     tolist = torch.Tensor.tolist  # on a CPU it dispatches no operation
     torch.Tensor.tolist = lambda tensor: reads[-1].append("tolist") or tolist(tensor)
-    Trainer.step = lambda *args: reads.append([]) or step(*args)
+    Trainer.train_step = lambda *args: reads.append([]) or step(*args)
     synchronizing = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "masked_select")
     with Watch(lambda name, _: name in synchronizing and reads[-1].append(name)):
         loop.train(job.config, mpu, job.recipe)
@@ -135,7 +135,11 @@ def units_run_beside_collectives(mpu, job):
             spans[name].append(clock[0] - then)
         return original(pending)
 
-    Stage._run, Stage._differentiate, comm.AsyncHandle.wait = ticking(Stage._run), ticking(Stage._differentiate), wait
+    Stage._run_unit, Stage._backward_unit, comm.AsyncHandle.wait = (
+        ticking(Stage._run_unit),
+        ticking(Stage._backward_unit),
+        wait,
+    )
     for name in spans:
         setattr(comm.Group, name, starting(name, getattr(comm.Group, name)))
     step()
@@ -155,7 +159,7 @@ def test_reductions_and_gathers_overlap_compute_when_asked(gpt2):
 def forbid_graph_breaks_and_late_compiles(mpu):
     from torch._dynamo.utils import counters
 
-    update, graphs = Trainer.update, []
+    update, graphs = Trainer.clip_and_update, []
 
     def checked_update(trainer, result):
         graphs.append(counters["stats"]["unique_graphs"])
@@ -163,7 +167,7 @@ def forbid_graph_breaks_and_late_compiles(mpu):
         assert not counters["graph_break"]
         update(trainer, result)
 
-    Trainer.update = checked_update
+    Trainer.clip_and_update = checked_update
 
 
 def compiled(job):

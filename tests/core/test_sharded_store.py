@@ -43,7 +43,7 @@ def watch_a_step(mpu, job):
     for block in blocks:
         block.register_forward_hook(count)
     start = len(mpu.sanitizer.trace) if mpu.sanitizer else 0
-    session.trainer.step(session.data.train.load(0))
+    session.trainer.train_step(session.data.train.load)
     count()
     session.close()
     return present, mpu.sanitizer.trace[start:] if mpu.sanitizer else []

@@ -82,7 +82,7 @@ def test_gloo_alone_forgives_a_hang(program):
 
 def released_weight(mpu, job):
     session = job.start(mpu)
-    session.trainer.step(session.data.train.load(0))
+    session.trainer.train_step(session.data.train.load)
     session.close()
     return session.trainer.units[1].mlp.linear_fc1.weight.isnan().all().item()
 

@@ -131,14 +131,14 @@ def test_no_corpus_is_mapped(tmp_path):
 
 
 def after_step_2(monkeypatch, change):
-    update = Trainer.update
+    update = Trainer.clip_and_update
 
     def hooked(trainer, result):
         update(trainer, result)
         if trainer.progress.iteration == 2:
             change()
 
-    monkeypatch.setattr(Trainer, "update", hooked)
+    monkeypatch.setattr(Trainer, "clip_and_update", hooked)
 
 
 def saved():

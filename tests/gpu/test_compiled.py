@@ -39,16 +39,18 @@ def recipe_config(name, flags=""):
     return config.with_flags(global_batch_size=batch, rampup_batch_size=(), **two_steps)
 
 
-@mock.patch.object(Router, "figures", lambda *_: {})  # other stages' routers have counted no tokens to divide by
+@mock.patch.object(
+    Router, "stats_to_metrics", lambda *_: {}
+)  # other stages' routers have counted no tokens to divide by
 def as_the_first_rank(config):
     """The second step's calls and peak memory, and the optional kernels."""
     with connect(layout_of(config), 0, open_gpu(0), timedelta(minutes=10), dist.HashStore()) as mpu:
         session = start(config, mpu, Recipe(dataset=generated_data), quiet=True)
         assert session.kernels.compiled, session.kernels.notices
-        session.trainer.step(session.data.train.load(0))
+        session.trainer.train_step(session.data.train.load)
         torch.cuda.reset_peak_memory_stats()  # compiling takes memory of its own
         with tracing() as trace:
-            session.trainer.step(session.data.train.load(config.global_batch_size))
+            session.trainer.train_step(session.data.train.load)
         session.close()
     return trace, torch.cuda.max_memory_allocated(), session.kernels.ran
 

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from megalite.verify.sides import compute_gradients
 from tests.null_gpu import Machine, calls
 from tests.support.jobs import (
     CP2,
@@ -92,9 +93,9 @@ def one_step(mpu, job):
     trainer = session.trainer
     set_weights(trainer.store, untidy_values)
     calls.clear()
-    result = trainer.compute_gradients(session.data.train.load(0))
+    result = compute_gradients(session)
     gradients = snapshot(trainer.store.local_shards("gradient"), trainer.loss_scale)
-    trainer.update(result)
+    trainer.clip_and_update(result)
     session.close()
     return gradients, set(calls), session.kernels.ran
 

@@ -18,9 +18,9 @@ OFFLOAD = "--zero-stage 3 --optimizer-cpu-offload --param-offload-fraction 0.5"
 
 def second_step(mpu, job):
     session = job.start(mpu, quiet=True)
-    session.trainer.step(session.data.train.load(0))
+    session.trainer.train_step(session.data.train.load)
     with tracing() as trace:
-        session.trainer.step(session.data.train.load(job.config.global_batch_size))
+        session.trainer.train_step(session.data.train.load)
     session.close()
     return trace
 
@@ -104,7 +104,7 @@ def under_the_sanitizer(mpu, job, plant):
     with sanitizing():
         session = job.start(mpu, quiet=True)
         for step in range(2):
-            session.trainer.step(session.data.train.load(step * job.config.global_batch_size))
+            session.trainer.train_step(session.data.train.load)
             if job.config.checkpoint.save:
                 session.save()
         session.close()

@@ -107,7 +107,7 @@ def calls_of_the_reference(mpu, job):
     spread = start(config.with_flags(no_compile=True), mpu, Recipe(), quiet=True)
     calls.clear()
     session = start_one_process(config, Recipe(), spread)
-    session.trainer.update(compute_gradients(session))
+    session.trainer.clip_and_update(compute_gradients(session))
     return set(calls), session.kernels.ran
 
 

@@ -124,7 +124,7 @@ def print_rows_of_each_dispatch(mpu):
 
     def init(dispatch, *args, original=expert_parallel.TokenDispatcher.__init__):
         original(dispatch, *args)
-        print(f"rows {sum(dispatch.sizes)}")
+        print(f"rows {sum(dispatch.tokens_per_expert)}")
 
     expert_parallel.TokenDispatcher.__init__ = init
 

@@ -115,7 +115,7 @@ def head_memory(mpu, job):
     for unit in session.trainer.store.units:
         unit.register_forward_pre_hook(lambda unit, _: note(type(unit).__name__))
     for step in range(2):
-        assert session.trainer.step(session.data.train.load(4 * step)).finite
+        assert session.trainer.train_step(session.data.train.load).finite
         note("end")
     session.close()
     return events

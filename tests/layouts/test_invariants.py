@@ -97,7 +97,7 @@ def test_no_group_size_scales_an_sgd_step(llama, layout, dp):
 def loss_with_a_zero_head(mpu, job):
     session = job.start(mpu)
     set_weights(session.trainer.store, lambda name, shape: untidy_values(name, shape) * ("output_layer" not in name))
-    loss = session.trainer.step(session.data.train.load(0)).losses["lm loss"]
+    loss = session.trainer.train_step(session.data.train.load).losses["lm loss"]
     session.close()
     return loss
 
@@ -121,7 +121,7 @@ def step_with_constant_gradients(mpu, job, value):
     for piece in store.local_shards("gradient"):
         piece.values.fill_(value)
     squares = mpu.world.all_reduce(trainer.optimizer.local_grad_squares()).wait().item()
-    trainer.update(
+    trainer.clip_and_update(
         StepResult(samples=12, losses={}, figures={}, grad_norm=math.sqrt(squares), grad_zeros=None, fault=None)
     )
     weights = snapshot(store.local_shards("weight"))

@@ -3,6 +3,7 @@
 import pytest
 
 from megalite.core.pipeline.stage import Stage
+from megalite.verify.sides import compute_gradients
 from tests.support.jobs import GRID, OVERLAP, PP2, PP3, SP, TP2, assert_same_run, check, reference
 
 DEEP = "--num-layers 7 --eval-iters 1"
@@ -58,8 +59,8 @@ def gradient_after_each_pass(mpu, job):
 
         setattr(Stage, name, run)
 
-    watching("backward"), watching("weight_gradients")
-    session.trainer.compute_gradients(session.data.train.load(0))
+    watching("backward"), watching("wgrad")
+    compute_gradients(session)
     session.close()
     return seen
 
@@ -68,15 +69,15 @@ def test_weight_gradients_wait_for_their_own_pass(gpt2):
     seen = gpt2.plus(f"{PP2} --pipeline-schedule zb-h1").run(gradient_after_each_pass)[1]
     assert seen[:2] == [("backward", 0), ("backward", 0)]
     changed = {name for (_, before), (name, after) in zip(seen, seen[1:], strict=False) if after != before}  # noqa: RUF007
-    assert changed == {"weight_gradients"}
+    assert changed == {"wgrad"}
 
 
 def lose_deferred_work(mpu):
-    def backward(stage, microbatch, grad, *, defer, last, original=Stage.backward):
-        grad = original(stage, microbatch, grad, defer=defer, last=last)
+    def backward(stage, microbatch, grad, original=Stage.backward, **options):
+        grad = original(stage, microbatch, grad, **options)
         if microbatch == 2:
-            stage._owed[microbatch][0][1].clear()
-            stage._owed[microbatch][-1][1].clear()
+            stage._delayed[microbatch][0][1].clear()
+            stage._delayed[microbatch][-1][1].clear()
         return grad
 
     Stage.backward = backward

@@ -78,7 +78,7 @@ def measure(mpu, job):
                 counter.note(x.untyped_storage())
     del x
     with counter, mock.patch.object(torch.UntypedStorage, "resize_", lambda x, size: counter.note(resize(x, size))):
-        session.trainer.step(microbatches)
+        session.trainer.train_step(lambda _: microbatches)
     session.close()
     return mpu.pp.index, counter.peak
 
@@ -113,7 +113,7 @@ def test_compiled_regions_save_what_the_planner_assumes(flags, monkeypatch):
         return x.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
-        session.trainer.step(session.data.train.load(0))
+        session.trainer.train_step(session.data.train.load)
     session.close()
     torch._dynamo.reset()
     predicted = Predictor(Cluster.of("a100-80gb"), 512)(job.config).memory

@@ -17,6 +17,7 @@ from megalite.data.tokenizer import build_tokenizer
 from megalite.training.loop import train
 from megalite.training.recipe import Recipe
 from megalite.training.startup import start
+from megalite.verify.sides import compute_gradients
 from tests.support.data import build_splits
 from tests.support.ranks import run_ranks
 from tests.support.reference_gpt import ReferenceGPT, untidy_values
@@ -159,11 +160,11 @@ def _record_steps(mpu, job, untidy, before):
     for unit in store.units:  # the weights that the model computes with, as opposed to the master weights
         unit.register_forward_pre_hook(lambda unit, _: read.update({unit: snapshot(store.model_shards(unit))}))
     while trainer.progress.iteration < (config.run.exit_interval or config.train_iters):
-        result = trainer.compute_gradients(session.data.train.load(trainer.progress.consumed_train_samples))
-        step = {"loss": sum(result.losses.values()), "norm": result.grad_norm, "figures": result.figures}
+        result = compute_gradients(session)
+        step = {"loss": sum(result.losses.values()), "norm": result.grad_norm, "figures": result.metrics}
         step["gradients"] = snapshot(store.local_shards("gradient"), trainer.loss_scale)
         step["read"] = [piece for pieces in read.values() for piece in pieces]
-        trainer.update(result)
+        trainer.clip_and_update(result)
         step["moments"] = snapshot(store.local_shards(trainer.store.optimizer_states[0]))
         steps.append(step | {"weights": snapshot(store.local_shards("weight"))})
     if config.run.exit_interval:
@@ -244,6 +245,6 @@ def saved_bytes(mpu, job):
         return x
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
-        session.trainer.compute_gradients(session.data.train.load(0))
+        compute_gradients(session)
     session.close()
     return sizes[1] - sizes[0]

@@ -14,14 +14,14 @@ from megalite.training.trainer import Trainer
 
 def before_step(hook):
     """Call `hook(trainer)` before each training step of this process."""
-    step = Trainer.step
+    step = Trainer.train_step
 
     def hooked(trainer, microbatches, own_requests):
         trainer.own_requests = own_requests
         hook(trainer)
         return step(trainer, microbatches, own_requests)
 
-    Trainer.step = hooked
+    Trainer.train_step = hooked
 
 
 def hold(trainer):

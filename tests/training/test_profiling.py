@@ -17,11 +17,11 @@ def use_a_made_up_clock(mpu):
         now[0] += 3 if mpu.rank == 2 else 1
         return original(*args)
 
-    def wait(exchange, original=comm._Exchange.wait):
+    def wait(exchange, original=comm._GlooExchange.wait):
         now[0] += 10 * (exchange._sum_of is None)
         return original(exchange)
 
-    Stage.forward, comm._Exchange.wait = forward, wait
+    Stage.forward, comm._GlooExchange.wait = forward, wait
 
 
 def test_timers_show_each_part_once_and_name_the_slowest_rank(gpt2):

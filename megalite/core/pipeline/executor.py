@@ -1,4 +1,4 @@
-"""Runs one rank's program."""
+"""Runs one PP rank's program: its F, B and W actions, and the sends and receives between them."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,117 +7,140 @@ from torch import Tensor
 
 from megalite.core.comm import AsyncHandle
 from megalite.core.mpu import MPU
-from megalite.core.pipeline.program import Program, Receive, Send, producer_of
-from megalite.core.pipeline.schedules import Action, ActionType
-from megalite.core.pipeline.stage import Outcome, Stage
-from megalite.core.units import Context
+from megalite.core.pipeline.program import Program, Receive, Send, has_consumer, producer_of
+from megalite.core.pipeline.schedules import Action, B, F, W
+from megalite.core.pipeline.stage import Grads, Stage, UnitLosses
+from megalite.core.units import Context, Hidden, tensors_of
 from megalite.core.zero.param_gather import ParamGatherer
 from megalite.errors import UserError
 
-_RANGES = {ActionType.FORWARD: "forward", ActionType.BACKWARD: "backward", ActionType.WGRAD: "weight gradients"}
+_TIMER_NAMES = {F: "forward", B: "backward", W: "weight gradients"}
 
 
-class Executor:
-    """Every message has the same shape and dtype, so none is announced."""
+class PipelineExecutor:
+    """Every message has tensors of `message_shapes` and `dtype`, so no shapes are exchanged."""
 
     def __init__(
         self,
-        stages: Mapping[int, Stage],
-        stage_count: int,
+        stages: Mapping[int, Stage],  # this rank's, by their number in the pipeline
+        num_stages: int,
         gatherer: ParamGatherer,
         mpu: MPU,
-        hidden_shape: tuple[int, ...],
+        message_shapes: Sequence[tuple[int, ...]],
         dtype: torch.dtype,
     ) -> None:
-        self.stages, self._count, self._gatherer = stages, stage_count, gatherer
-        self._mpu, self._shape, self._dtype = mpu, hidden_shape, dtype
+        self.stages = stages
+        self._num_stages = num_stages
+        self._gatherer = gatherer
+        self._mpu = mpu
+        self._shapes = message_shapes
+        self._dtype = dtype
 
-    def run(self, program: Program, make_context: Callable[[int], Context]) -> list[Outcome]:
-        computes = [action for action in program if isinstance(action, Action)]
-        self._begin(computes)
-        defers = any(action.type is ActionType.WGRAD for action in computes)
-        finals = set({action.stage: action for action in computes}.values())
-        inputs: dict[Action, AsyncHandle] = {}  # by the action that gave them
-        sending: dict[int, AsyncHandle] = {}
-        outcomes = []
-        for action in program:
-            if isinstance(action, Receive):
-                inputs[action.source] = self._start(action, self._new_message())
-            elif isinstance(action, Send):
-                if action.peer in sending:
-                    sending[action.peer].wait()  # bounds the tensors that sends keep alive
-                sending[action.peer] = self._start(action, inputs.pop(action.source).wait())
-            else:
-                (direction, number, microbatch), last = action, action in finals
-                stage, source = self.stages[number], producer_of(action, self._count)
-                x = inputs.pop(source).wait() if source else None
-                with self._mpu.timer.range(_RANGES[direction], f"of stage {number}, microbatch {microbatch}"):
-                    if direction is ActionType.FORWARD:
-                        x, own = stage.forward(microbatch, x, make_context(microbatch))
-                        outcomes += own
-                    elif direction is ActionType.BACKWARD:
-                        x = stage.backward(microbatch, x, defer=defers, last=last)
-                    else:
-                        stage.weight_gradients(microbatch, last=last)
-                if (
-                    number
-                    != {ActionType.FORWARD: self._count - 1, ActionType.BACKWARD: 0, ActionType.WGRAD: number}[
-                        direction
-                    ]
-                ):
-                    inputs[action] = AsyncHandle(self._checked(x))
-        for pending in sending.values():
-            pending.wait()
+    def run(self, program: Program, make_context: Callable[[int], Context]) -> list[UnitLosses]:
+        actions = [step for step in program if isinstance(step, Action)]
+        self._begin(actions)
+        delay_wgrad = any(action.type is W for action in actions)
+        last_of_stage = {action.stage: action for action in actions}
+        messages: dict[Action, list[AsyncHandle]] = {}  # by the action that produced them
+        sends: dict[int, list[AsyncHandle]] = {}  # by peer
+        results = []
+        for step in program:
+            if isinstance(step, Receive):
+                messages[step.source] = self._start(step, self._empty_message())
+                continue
+            if isinstance(step, Send):
+                _wait(sends.get(step.peer, []))  # bounds the tensors that sends keep alive
+                sends[step.peer] = self._start(step, _wait(messages.pop(step.source)))
+                continue
+
+            stage = self.stages[step.stage]
+            last = step == last_of_stage[step.stage]
+            producer = producer_of(step, self._num_stages)
+            tensors: Grads = _wait(messages.pop(producer)) if producer else ()
+            with self._mpu.timer.range(_TIMER_NAMES[step.type], f"of stage {step.stage}, microbatch {step.microbatch}"):
+                if step.type is F:
+                    hidden, losses = stage.forward(step.microbatch, _as_hidden(tensors), make_context(step.microbatch))
+                    tensors = tensors_of(hidden)
+                    results += losses
+                    del hidden
+                elif step.type is B:
+                    tensors = stage.backward(step.microbatch, tensors, delay_wgrad=delay_wgrad, last_microbatch=last)
+                else:
+                    stage.wgrad(step.microbatch, last_microbatch=last)
+            if has_consumer(step, self._num_stages):
+                messages[step] = [AsyncHandle(x) for x in self._as_message(tensors)]
+        for handles in sends.values():
+            _wait(handles)
         self._end()
-        return outcomes
+        return results
 
-    def connect(self, program: Program) -> None:
-        """NCCL gives a pair its buffers at their first message, which would be when memory is fullest."""
-        for action in program:
-            if not isinstance(action, Action):
-                self._start(action, torch.zeros(1, device=self._mpu.device)).wait()
+    def warm_up_p2p(self, program: Program) -> None:
+        """NCCL allocates a pair's buffers at their first message, which would be when memory is fullest."""
+        for step in program:
+            if not isinstance(step, Action):
+                _wait(self._start(step, [torch.zeros(1, device=self._mpu.device)]))
 
-    def rehearse(self, context: Context) -> None:
-        """Run a forward and a backward pass with noise in place of messages. It leaves meaningless gradients.
+    def warm_up_compile(self, context: Context) -> None:
+        """Run a forward and a backward pass with noise in place of messages. This leaves meaningless gradients.
 
         Zeros would send every token to the same experts, whose rank might not have the memory.
         """
-        noise = torch.Generator(self._mpu.device).manual_seed(self._mpu.rank)
-        actions = [
-            Action(direction, number, 0)
-            for number in self.stages
-            for direction in (ActionType.FORWARD, ActionType.BACKWARD)
-        ]
+        generator = torch.Generator(self._mpu.device).manual_seed(self._mpu.rank)
+        actions = [Action(action_type, stage, 0) for stage in self.stages for action_type in (F, B)]
         self._begin(actions)
         for action in actions:
-            x = self._new_message().normal_(generator=noise) if producer_of(action, self._count) else None
-            if action.type is ActionType.FORWARD:
-                self.stages[action.stage].forward(0, x, context)
+            noise = []
+            if producer_of(action, self._num_stages):
+                noise = [x.normal_(generator=generator) for x in self._empty_message()]
+            if action.type is F:
+                self.stages[action.stage].forward(0, _as_hidden(noise), context)
             else:
-                self.stages[action.stage].backward(0, x, defer=False, last=True)
+                self.stages[action.stage].backward(0, noise, delay_wgrad=False, last_microbatch=True)
         self._end()
 
     def _begin(self, actions: Sequence[Action]) -> None:
-        training = any(action.type is ActionType.BACKWARD for action in actions)
+        training = any(action.type is B for action in actions)
         for stage in self.stages.values():
             stage.begin(training=training)
-        self._gatherer.begin(unit for action in actions for unit in self.stages[action.stage].uses(action.type))
+        self._gatherer.begin(unit for action in actions for unit in self.stages[action.stage].weight_uses(action.type))
 
     def _end(self) -> None:
         assert not any(stage.unfinished for stage in self.stages.values())
         self._gatherer.end()
 
-    def _start(self, action: Send | Receive, message: Tensor) -> AsyncHandle:
-        place = self._mpu.pp.index
-        if isinstance(action, Send):
-            return self._mpu.p2p_group(place, action.peer).send(message, action.peer)
-        return self._mpu.p2p_group(action.peer, place).receive(message, action.peer)
+    def _start(self, step: Send | Receive, message: Sequence[Tensor]) -> list[AsyncHandle]:
+        pp_rank = self._mpu.pp.index
+        if isinstance(step, Send):
+            return [self._mpu.p2p_group(pp_rank, step.peer).send(x, step.peer) for x in message]
+        return [self._mpu.p2p_group(step.peer, pp_rank).receive(x, step.peer) for x in message]
 
-    def _new_message(self) -> Tensor:
-        return torch.empty(self._shape, dtype=self._dtype, device=self._mpu.device)
+    def _empty_message(self) -> list[Tensor]:
+        return [torch.empty(shape, dtype=self._dtype, device=self._mpu.device) for shape in self._shapes]
 
-    def _checked(self, message: Tensor | None) -> Tensor:
-        if message is None or (message.shape, message.dtype) != (self._shape, self._dtype):
-            found = "nothing" if message is None else f"{message.dtype} {tuple(message.shape)}"
-            raise UserError(f"a stage must pass on {self._dtype} {self._shape}, not {found}; see Model's hidden_shape")
-        return message.contiguous()
+    def _as_message(self, tensors: Grads) -> list[Tensor]:
+        present = [x for x in tensors if x is not None]
+        if 0 < len(present) < len(tensors):  # a stage that did not use one of its inputs gives it no gradient
+            pairs = zip(tensors, self._shapes, strict=True)
+            present = [present[0].new_zeros(shape) if x is None else x for x, shape in pairs]
+        found = [(x.dtype, tuple(x.shape)) for x in present]
+        expected = [(self._dtype, shape) for shape in self._shapes]
+        if found != expected:
+            raise UserError(
+                f"a stage must pass on {_describe(expected)}, not {_describe(found)}; see Model's hidden_shape"
+            )
+        return [x.contiguous() for x in present]
+
+
+def _as_hidden(message: Grads) -> Hidden:
+    tensors = tuple(x for x in message if x is not None)
+    if len(tensors) > 1:
+        return tensors
+    return tensors[0] if tensors else None
+
+
+def _wait(handles: Sequence[AsyncHandle]) -> list[Tensor]:
+    return [handle.wait() for handle in handles]
+
+
+def _describe(tensors: Sequence[tuple[torch.dtype, tuple[int, ...]]]) -> str:
+    return " and ".join(f"{dtype} {shape}" for dtype, shape in tensors) or "nothing"

@@ -1,210 +1,235 @@
-"""Runs the units of one stage, forward and backward, with one autograd call for each."""
+"""A pipeline stage: forward and backward of its units, with activation checkpointing and delayed wgrad.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+The hidden state is detached between units, and autograd is called once for each. So the stage knows when ZeRO-3 must
+all-gather a unit's weights and when its gradients are complete, with no hooks. One rank takes the same path.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megalite.config.parallel import ComputeConfig
-from megalite.core.pipeline.schedules import ActionType
-from megalite.core.units import Context, Tallied, Unit, accumulation_dtype
+from megalite.core.pipeline.schedules import ActionType, B, F
+from megalite.core.units import Context, Hidden, Unit, WithStats, accumulation_dtype, detached, loss_names, tensors_of
 from megalite.core.zero.grad_reduce import DelayedWgrads
 from megalite.core.zero.store import ParameterStore
 from megalite.errors import UserError
 
+Grads = Sequence[Tensor | None]  # one for each tensor of a hidden state
 
-class Probe(NamedTuple):
-    """The sum of what a unit put out. It is read only after a step that was not finite, to find where that began."""
+
+class UnitLosses(NamedTuple):
+    """What a unit's forward pass gave besides its hidden state."""
+
+    unit: Unit
+    losses: Mapping[str | None, Tensor]  # one without a name is not logged
+    stats: Tensor | None
+
+
+class NanProbe(NamedTuple):
+    """The sum of a tensor that a unit put out. It is read only after a step that was not finite."""
 
     microbatch: int
-    direction: ActionType
+    action_type: ActionType
     unit: Unit
     total: Tensor
 
 
-class Outcome(NamedTuple):
-    """Of one unit's forward pass."""
-
-    unit: Unit
-    loss: Tensor | None
-    tally: Tensor | None
-
-
-@dataclass(frozen=True)
-class Segment:
+class Segment(NamedTuple):
     units: Sequence[Unit]
     recomputed: bool  # then only its input is kept for backward
 
 
-@dataclass(frozen=True)
-class _Graph:
+class _Graph(NamedTuple):
     """One unit's forward pass."""
 
     unit: Unit
-    input: Tensor | None
-    output: Tensor | None
-    loss: Tensor | None
-    tally: Tensor | None = None
+    input: Hidden
+    output: Hidden
+    losses: Mapping[str | None, Tensor]
+    stats: Tensor | None
 
 
 class Stage:
     def __init__(self, units: Sequence[Unit], store: ParameterStore, config: ComputeConfig) -> None:
-        self._gatherer, self._reducer = store.param_gatherer, store.grad_reducer
-        self._segments = segments_of(units, config)
+        self._gatherer = store.param_gatherer
+        self._reducer = store.grad_reducer
+        self._segments = recompute_segments(units, config)
         self._parameters = {unit: list(unit.parameters()) for unit in units}
-        # By microbatch: each segment's graph or input until backward, and then each unit's deferred work.
-        self._kept: dict[int, tuple[Context, list[_Graph | Tensor | None]]] = {}
-        self._owed: dict[int, list[tuple[Unit, DelayedWgrads]]] = {}
         self._unchecked = set(units)
-        self.probes: list[Probe] = []
+        # By microbatch: each segment's graph or input from F until B, and each unit's wgrads from B until W.
+        self._saved: dict[int, tuple[Context, list[_Graph | Hidden]]] = {}
+        self._delayed: dict[int, list[tuple[Unit, DelayedWgrads]]] = {}
+        self.nan_probes: list[NanProbe] = []
 
     @property
     def unfinished(self) -> bool:
-        return bool(self._kept or self._owed)
+        return bool(self._saved or self._delayed)
 
     def begin(self, *, training: bool) -> None:
-        self.probes = []
+        self.nan_probes = []
         for unit in self._parameters:
             if unit.training != training:
                 unit.train(training)
 
-    def uses(self, direction: ActionType) -> Iterator[Unit]:
-        """The order in which a pass acquires units. Their weights' gradients need no weights."""
-        segments = {
-            ActionType.FORWARD: self._segments,
-            ActionType.BACKWARD: self._segments[::-1],
-            ActionType.WGRAD: [],
-        }[direction]
-        return (unit for segment in segments for unit in segment.units)
+    def weight_uses(self, action_type: ActionType) -> Iterator[Unit]:
+        """Yield the units in the order in which an action all-gathers their weights. W needs none."""
+        segments = {F: self._segments, B: self._segments[::-1]}.get(action_type, [])
+        for segment in segments:
+            yield from segment.units
 
-    def forward(self, microbatch: int, hidden: Tensor | None, context: Context) -> tuple[Tensor | None, list[Outcome]]:
+    def forward(self, microbatch: int, hidden: Hidden, context: Context) -> tuple[Hidden, list[UnitLosses]]:
         """In training, a backward must follow."""
-        kept: list[_Graph | Tensor | None] = []
-        outcomes = []
+        saved: list[_Graph | Hidden] = []
+        results = []
         for segment in self._segments:
             if segment.recomputed and context.training:
-                kept.append(hidden)
+                saved.append(hidden)
             for unit in segment.units:
                 self._gatherer.all_gather(unit)
-                # A graph is built even if it is dropped, so that the rerun takes the same kernels to the same bits.
-                graph = self._run(unit, hidden, context)
+                # A graph is built even if it is dropped, so that recomputation takes the same kernels to the same bits.
+                graph = self._run_unit(unit, hidden, context)
                 self._gatherer.reshard(unit)
-                hidden = None if graph.output is None else graph.output.detach()
-                if graph.loss is not None or graph.tally is not None:
-                    outcomes.append(Outcome(unit, None if graph.loss is None else graph.loss.detach(), graph.tally))
+                hidden = detached(graph.output)
+                if graph.losses or graph.stats is not None:
+                    losses = {name: loss.detach() for name, loss in graph.losses.items()}
+                    results.append(UnitLosses(unit, losses, graph.stats))
                 if context.training:
-                    self._probe(microbatch, ActionType.FORWARD, unit, hidden, graph.loss)
+                    self._probe(microbatch, F, unit, [*tensors_of(hidden), *graph.losses.values()])
                     if not segment.recomputed:
-                        kept.append(graph)
+                        saved.append(graph)
                 del graph
         if context.training:
-            self._kept[microbatch] = context, kept
-        return hidden, outcomes
+            self._saved[microbatch] = context, saved
+        return hidden, results
 
-    def backward(self, microbatch: int, grad: Tensor | None, *, defer: bool, last: bool) -> Tensor | None:
-        """Return the gradient of the stage's input. `last` marks the stage's final pass of the step."""
-        context, kept = self._kept.pop(microbatch)
+    def backward(self, microbatch: int, grads: Grads, *, delay_wgrad: bool, last_microbatch: bool) -> Grads:
+        """Return the gradients of the stage's input. `last_microbatch` marks the stage's final action of the step."""
+        context, saved = self._saved.pop(microbatch)
         for segment in reversed(self._segments):
-            graphs = self._graphs(segment, kept.pop(), context)
+            graphs = self._gather_and_recompute(segment, saved.pop(), context)
             for unit in reversed(segment.units):
-                work: DelayedWgrads = []
-                with self._reducer.delaying_wgrads(work if defer else None):
-                    grad = self._differentiate(graphs.pop(), grad, context)
+                wgrads: DelayedWgrads = []
+                with self._reducer.delaying_wgrads(wgrads if delay_wgrad else None):
+                    grads = self._backward_unit(graphs.pop(), grads, context)
                 self._gatherer.reshard(unit)
-                if defer:
-                    self._owed.setdefault(microbatch, []).append((unit, work))
+                if delay_wgrad:
+                    self._delayed.setdefault(microbatch, []).append((unit, wgrads))
                 else:
-                    self._reducer.unit_done(unit, last_microbatch=last)
-                self._probe(microbatch, ActionType.BACKWARD, unit, grad)
-        return grad
+                    self._reducer.unit_done(unit, last_microbatch=last_microbatch)
+                self._probe(microbatch, B, unit, grads)
+        return grads
 
     @torch.no_grad()
-    def weight_gradients(self, microbatch: int, *, last: bool) -> None:
-        """What a backward with `defer` left out."""
-        for unit, work in self._owed.pop(microbatch):
-            while work:
-                self._reducer.accumulate_wgrad(*work.pop(0))
-            self._reducer.unit_done(unit, last_microbatch=last)
+    def wgrad(self, microbatch: int, *, last_microbatch: bool) -> None:
+        """Run the wgrads that `backward` delayed."""
+        for unit, wgrads in self._delayed.pop(microbatch):
+            while wgrads:  # each frees its activations as it goes
+                self._reducer.accumulate_wgrad(*wgrads.pop(0))
+            self._reducer.unit_done(unit, last_microbatch=last_microbatch)
 
-    def _run(self, unit: Unit, hidden: Tensor | None, context: Context) -> _Graph:
-        if hidden is not None:
-            hidden = hidden.detach().requires_grad_(context.training)
+    def _run_unit(self, unit: Unit, hidden: Hidden, context: Context) -> _Graph:
+        hidden = detached(hidden, requires_grad=context.training)
         with torch.set_grad_enabled(context.training):
             result = unit(hidden, context)
-        if not isinstance(result, tuple) or len(result) != 2:
-            raise UserError(f"{type(unit).__name__}.forward must return (hidden, loss), with None for no loss")
-        output, loss = result
-        if isinstance(loss, Tensor) and (loss.dim() or not unit.loss_name):
-            raise UserError(f"{type(unit).__name__} returns a loss, which must be a scalar and needs a loss_name")
-        graph = _Graph(unit, hidden, output, *(loss if isinstance(loss, Tallied) else [loss]))
+        graph = _as_graph(unit, hidden, result)
         if context.training and unit in self._unchecked:
             self._unchecked.remove(unit)
-            _check_is_closed(graph)
+            _check_graph_is_closed(graph)
         return graph
 
-    def _graphs(self, segment: Segment, kept: _Graph | Tensor | None, context: Context) -> list[_Graph]:
-        """Acquire a segment's units, once for both the rerun and the backward."""
-        graphs: list[_Graph] = []
+    def _gather_and_recompute(self, segment: Segment, saved: Any, context: Context) -> list[_Graph]:
+        """Return a segment's graphs. Its weights are all-gathered once, for both the recomputation and the backward."""
+        if not segment.recomputed:
+            self._gatherer.all_gather(saved.unit)
+            return [saved]
+        graphs = []
+        hidden = saved
         for unit in segment.units:
             self._gatherer.all_gather(unit)
-            if isinstance(kept, _Graph):
-                return [kept]
-            graphs.append(self._run(unit, graphs[-1].output if graphs else kept, context))
+            graphs.append(self._run_unit(unit, hidden, context))
+            hidden = graphs[-1].output
         return graphs
 
-    def _differentiate(self, graph: _Graph, grad: Tensor | None, context: Context) -> Tensor | None:
-        roots = [] if graph.output is None or grad is None else [(graph.output, grad)]
-        if graph.loss is not None:
-            roots.append((graph.loss, torch.full_like(graph.loss, context.loss_gradient)))
+    def _backward_unit(self, graph: _Graph, output_grads: Grads, context: Context) -> Grads:
         parameters = self._parameters[graph.unit]
-        leaves = parameters if graph.input is None else [*parameters, graph.input]
+        leaves = [*parameters, *tensors_of(graph.input)]
         if not leaves:
-            return None
+            return ()
+        pairs = zip(tensors_of(graph.output), output_grads, strict=False)  # the last unit's output has no gradients
+        roots = [(output, grad) for output, grad in pairs if grad is not None]
+        roots += [(loss, torch.full_like(loss, context.loss_gradient)) for loss in graph.losses.values()]
         if not roots or not all(root.requires_grad for root, _ in roots):
             raise UserError(f"no gradient flows through {type(graph.unit).__name__}, or through the unit after it")
-        outputs, output_grads = zip(*roots, strict=True)
-        grads = torch.autograd.grad(outputs, leaves, output_grads, allow_unused=True)  # None where the sink took it
+        outputs, root_grads = zip(*roots, strict=True)
+        grads = torch.autograd.grad(outputs, leaves, root_grads, allow_unused=True)  # None where the sink took it
         self._reducer.accumulate_grads(parameters, grads[: len(parameters)])
-        return None if graph.input is None else grads[-1]
+        return grads[len(parameters) :]
 
-    def _probe(self, microbatch: int, direction: ActionType, unit: Unit, *results: Tensor | None) -> None:
-        for x in results:
+    def _probe(self, microbatch: int, action_type: ActionType, unit: Unit, tensors: Grads) -> None:
+        for x in tensors:
             if x is not None:
-                self.probes.append(
-                    Probe(microbatch, direction, unit, x.detach().sum(dtype=accumulation_dtype(x.dtype)))
-                )
+                total = x.detach().sum(dtype=accumulation_dtype(x.dtype))
+                self.nan_probes.append(NanProbe(microbatch, action_type, unit, total))
 
 
-def _check_is_closed(graph: _Graph) -> None:
+def _as_graph(unit: Unit, unit_input: Hidden, result: object) -> _Graph:
+    """Check what a unit returned, and name its losses."""
+    kind = type(unit).__name__
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise UserError(f"{kind}.forward must return (hidden, loss), with None for no loss")
+    output, loss = result
+    if not all(isinstance(x, Tensor) and x.is_floating_point() for x in tensors_of(output)):
+        raise UserError(f"{kind} must pass on a floating-point tensor, or a tuple of them")
+    if loss is None:
+        return _Graph(unit, unit_input, output, {}, None)
+    if isinstance(loss, WithStats):
+        return _Graph(unit, unit_input, output, {} if loss.loss is None else {None: loss.loss}, loss.stats)
+
+    losses: dict[Any, Any] = dict(loss) if isinstance(loss, Mapping) else {unit.loss_name: loss}
+    for name, value in losses.items():
+        if not isinstance(value, Tensor) or value.dim() or name not in loss_names(unit):
+            raise UserError(
+                f"{kind} returns a loss, which must be a scalar and needs a loss_name; "
+                "for a dict of losses, loss_name is the tuple of its keys"
+            )
+    return _Graph(unit, unit_input, output, losses, None)
+
+
+def _check_graph_is_closed(graph: _Graph) -> None:
     """Autograd is asked only for a unit's own leaves, so a gradient for any other would be lost without a sign."""
-    own = {id(leaf) for leaf in (graph.input, *graph.unit.parameters())}
-    nodes = [root.grad_fn for root in (graph.output, graph.loss) if root is not None]
+    own_leaves = {id(leaf) for leaf in (*tensors_of(graph.input), *graph.unit.parameters())}
+    nodes = [root.grad_fn for root in (*tensors_of(graph.output), *graph.losses.values())]
     seen = set(nodes)
     while nodes:
-        if (node := nodes.pop()) is not None:
-            if hasattr(node, "variable") and id(node.variable) not in own:
-                raise UserError(
-                    f"{type(graph.unit).__name__} uses a tensor of shape {tuple(node.variable.shape)} that needs a "
-                    "gradient and is neither its input nor its parameter. To share a weight, assign it to an attribute "
-                    "of the unit; only the hidden state may pass between units"
-                )
-            new = {earlier for earlier, _ in node.next_functions} - seen
-            seen |= new
-            nodes += new
+        node = nodes.pop()
+        if node is None:
+            continue
+        if hasattr(node, "variable") and id(node.variable) not in own_leaves:
+            raise UserError(
+                f"{type(graph.unit).__name__} uses a tensor of shape {tuple(node.variable.shape)} that needs a "
+                "gradient and is neither its input nor its parameter. To share a weight, assign it to an attribute "
+                "of the unit; only the hidden state may pass between units"
+            )
+        unseen = {earlier for earlier, _ in node.next_functions} - seen
+        seen |= unseen
+        nodes += unseen
 
 
-def segments_of(units: Sequence[Unit], config: ComputeConfig) -> list[Segment]:
-    layers = [unit for unit in units if unit.is_layer] if config.recompute_granularity == "full" else []
-    length = config.recompute_num_layers
+def recompute_segments(units: Sequence[Unit], config: ComputeConfig) -> list[Segment]:
+    """Group a stage's units for full activation checkpointing. A unit that is not recomputed is a segment alone."""
+    recomputed = [unit for unit in units if unit.is_layer] if config.recompute_granularity == "full" else []
+    max_length = config.recompute_num_layers
     if config.recompute_method == "block":
-        layers, length = layers[:length], 1
+        recomputed = recomputed[: config.recompute_num_layers]
+        max_length = 1
     segments: list[Segment] = []
     for unit in units:
-        recomputed = unit in layers
-        if recomputed and segments and segments[-1].recomputed and len(segments[-1].units) < length:
+        has_room = segments and segments[-1].recomputed and len(segments[-1].units) < max_length
+        if unit in recomputed and has_room:
             segments[-1] = Segment([*segments[-1].units, unit], True)
         else:
-            segments.append(Segment([unit], recomputed))
+            segments.append(Segment([unit], unit in recomputed))
     return segments
