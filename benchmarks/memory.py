@@ -17,7 +17,8 @@ from megalite.config.job import Config
 from megalite.config.parsing import parse_job
 from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
-from megalite.training.recipe import Recipe, Setup
+from megalite.model.setup import Setup
+from megalite.training.recipe import Recipe
 from megalite.training.startup import start
 
 MODEL = """--num-layers 12 --hidden-size 256 --num-attention-heads 8 --seq-length 32 --max-position-embeddings 32

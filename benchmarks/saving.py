@@ -36,7 +36,7 @@ def _save(session: Session) -> tuple[float, float]:
     stall, steps = _timed(session.save), list[float]()
     while not steps or session.saver.busy:
         steps.append(_timed(lambda: _step(session)))
-        stall += _timed(session.poll_save)
+        stall += _timed(session.saver.poll)
     return stall, statistics.fmean(steps)
 
 

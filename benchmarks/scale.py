@@ -21,7 +21,8 @@ from megalite.core.layout import Layout, layout_of
 from megalite.core.mpu import MPU
 from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.core.units import Microbatch
-from megalite.training.recipe import Recipe, Setup
+from megalite.model.setup import Setup
+from megalite.training.recipe import Recipe
 from megalite.training.startup import build_model
 from megalite.training.trainer import Trainer
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from megalite.core.context_parallel import split_sequence
     from megalite.core.mappings import all_gather, all_reduce, reduce_scatter
     from megalite.core.mpu import MPU
+    from megalite.core.sharding import ParamSpec, ShardedModule
     from megalite.core.tensor_parallel.embedding import VocabParallelEmbedding
     from megalite.core.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
     from megalite.core.tensor_parallel.norm import Norm
@@ -28,24 +29,33 @@ if TYPE_CHECKING:
     )
     from megalite.core.units import Context, Model, Objective, Unit
     from megalite.errors import UserError
-    from megalite.training.recipe import Setup, gpt, next_token_loss
+    from megalite.model.attention import DotProductAttention
+    from megalite.model.inputs import Dropout
+    from megalite.model.rope import RotaryEmbedding
+    from megalite.model.setup import Setup
+    from megalite.training.recipe import gpt, next_token_loss
 
 # Each is imported when it is first used, so that commands that need no torch do not wait for it.
 _EXPORTS = {
+    "cluster.launch": "initialize",
     "commands.pretrain": "pretrain",
     "core.context_parallel": "split_sequence",
     "core.mappings": "all_gather all_reduce reduce_scatter",
     "core.mpu": "MPU",
+    "core.sharding": "ParamSpec ShardedModule",
     "core.tensor_parallel.embedding": "VocabParallelEmbedding",
-    "core.tensor_parallel.standalone": (
-        "ParallelParameters parallelize accuracy cross_entropy gather_stream split_input split_labels"
-    ),
     "core.tensor_parallel.linear": "ColumnParallelLinear RowParallelLinear",
     "core.tensor_parallel.norm": "Norm",
+    "core.tensor_parallel.standalone": (
+        "ParallelParameters accuracy cross_entropy gather_stream parallelize split_input split_labels"
+    ),
     "core.units": "Context Model Objective Unit",
     "errors": "UserError",
-    "cluster.launch": "initialize",
-    "training.recipe": "Setup gpt next_token_loss",
+    "model.attention": "DotProductAttention",
+    "model.inputs": "Dropout",
+    "model.rope": "RotaryEmbedding",
+    "model.setup": "Setup",
+    "training.recipe": "gpt next_token_loss",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_MODULE_OF)

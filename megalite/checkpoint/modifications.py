@@ -26,17 +26,22 @@ def mark_as_stock(built: Stock) -> Stock:
         for module in root.modules():
             vars(module)[_AS_BUILT] = _attributes(module)
     if isinstance(built, Model):
-        vars(built)[_AS_BUILT] = _attributes(built) | {"units": list(built.units)}
+        vars(built)[_AS_BUILT] = _attributes(built)
+        for part in (built, *roots):  # a script may put the units in another `Model`
+            vars(part)[_AS_BUILT]["units"] = [unit.name for unit in roots]
     return built
 
 
 def modifications(model: Model, objective: Objective) -> list[str]:
-    """Empty for the stock GPT. Call it before the trainer gives the units storage and hooks."""
+    """Return nothing for the stock GPT. Call this before the trainer gives the units storage and hooks."""
     found: list[str] = []
+    stock_units = [unit for unit in model.units if _is_stock(unit)]
+    is_plain_list = type(model) is Model and "prepare" not in vars(model)
     if _is_stock(model):
         found += _changed_attributes(model, "model")
-        names = [unit.name for unit in model.units if _is_stock(unit)]
-        if names != [unit.name for unit in vars(model)[_AS_BUILT]["units"]]:
+    if _is_stock(model) or (is_plain_list and stock_units):
+        names = [unit.name for unit in stock_units]
+        if names != vars(stock_units[0] if stock_units else model)[_AS_BUILT].get("units"):
             found.append(f"GPT's units are {' '.join(map(str, names))}")
     else:
         found.append(f"the model is {type(model).__name__}")
@@ -101,5 +106,5 @@ def _is_same(value: object, built: object) -> bool:
 
 
 def _describe(value: object) -> str:
-    """With no address and no size, which would differ between starts and layouts."""
+    """Leave out addresses and sizes, which would differ between starts and layouts."""
     return repr(value) if _is_plain(value) else getattr(value, "__name__", type(value).__name__)

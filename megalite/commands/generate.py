@@ -26,8 +26,7 @@ def main(argv: Sequence[str]) -> None:
     given = FlagParser("megalite generate", description, [SamplingConfig, TokenizerConfig]).read(argv)
     config = build(SamplingConfig, given)
 
-    from megalite.model.inference import sample
-    from megalite.training.inference import load_for_inference
+    from megalite.inference import load_for_inference, sample
 
     model, tokenizer = load_for_inference(config.load, given)
     prompt = tokenizer.encode(config.prompt) if config.prompt else []

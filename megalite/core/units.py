@@ -84,6 +84,7 @@ class Unit(nn.Module):
     is_layer = False  # pipeline stages are counted in layers, and full activation checkpointing recomputes them
     loss_name: str | tuple[str, ...] | None = None  # in logs; a tuple if it returns a dict of losses with these keys
     cuts_sequences = False  # whether it supports context parallelism, where it sees only the tokens of `split_sequence`
+    sublayer_names: tuple[str, ...] = ()  # children that a script may replace, each with its own `cuts_sequences`
     stats_size = 0
 
     def stats_to_metrics(self, stats: Sequence[float], count: int) -> dict[str, float]:

@@ -12,14 +12,13 @@ from torch import Tensor
 
 from megalite.config.model import ModelConfig
 from megalite.config.parallel import ComputeConfig
-from megalite.core.kernels.backends import Kernels
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
-from megalite.core.sharding import find_params
+from megalite.core.units import unit_params
 from megalite.hf.config import HFModel
 from megalite.hf.families import EXPERTS_DOWN, EXPERTS_UP, FC1, FC2, OUTPUT_LAYER, PROJECTION, QKV, ROUTER
-from megalite.model.builder import Parts
-from megalite.model.gpt import GPT, NextTokenLoss
+from megalite.model.gpt import NextTokenLoss, build_gpt
+from megalite.model.setup import ModelSetup
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -31,12 +30,10 @@ _STACKED_EXPERTS = {EXPERTS_UP: "gate_up_proj", EXPERTS_DOWN: "down_proj"}  # tr
 def parameter_shapes(config: ModelConfig, vocab_size: int) -> Shapes:
     """Return the full shape of each parameter of the GPT, in the model's order. No storage is allocated."""
     mpu = MPU(Layout(), 0, torch.device("cpu"))
-    kernels = Kernels(ComputeConfig(no_compile=True), mpu.device)
-    parts = Parts(config=config, vocab_size=vocab_size, seq_length=1, mpu=mpu, kernels=kernels)
-    gpt = GPT(parts, seed=0)
-    units = [*gpt.units, NextTokenLoss(parts, None if config.untie_embeddings_and_output_weights else gpt.embedding)]
-    found = find_params([(str(unit.name), unit) for unit in units])
-    return {entry.spec.name: entry.spec.shape for entries in found for entry in entries}
+    setup = ModelSetup(config, ComputeConfig(no_compile=True), mpu, vocab_size=vocab_size, seq_length=1)
+    gpt = build_gpt(setup)
+    sites_of = unit_params([*gpt.units, NextTokenLoss(setup, gpt)])
+    return {site.spec.name: site.spec.shape for sites in sites_of.values() for site in sites}
 
 
 class StateDictAdapter:

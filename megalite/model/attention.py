@@ -1,83 +1,157 @@
-"""Self-attention. Each tensor rank has whole heads."""
+"""Causal self-attention, with grouped queries (GQA), QK norm, RoPE, a sliding window and a KV cache."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megalite.config.layer_spec import AttentionSpec
 from megalite.core.context_parallel import AllGatherKVAttention
 from megalite.core.kernels import pointwise
 from megalite.core.kernels.attention import CausalAttention
+from megalite.core.kernels.attention_mask import AttentionMask
 from megalite.core.mappings import all_gather
 from megalite.core.rng import DropoutMasks
 from megalite.core.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
-from megalite.core.units import GradientSink
-from megalite.model.builder import Inputs, Parts
+from megalite.core.units import Context
+from megalite.errors import UserError
+from megalite.model.inputs import dropout_keys, local_batch_size
+from megalite.model.rope import RotaryEmbedding
+from megalite.model.setup import ModelSetup
+from megalite.model.sublayer import SublayerOutput
 
 
-def _split_heads(
+class DotProductAttention(nn.Module):
+    """Causal attention of this TP rank's heads, on the job's kernels, within documents and across CP ranks.
+
+    It maps q [tokens, local heads, d], k [tokens, local kv heads, d] and v [tokens, local kv heads, d_v <= d] to
+    [tokens, local heads x d_v]. `heads` counts the query heads of all TP ranks, and `name` seeds the dropout masks.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        setup: ModelSetup,
+        *,
+        heads: int,
+        dropout: float = 0.0,
+        window: int | None = None,
+        softmax_scale: float | None = None,
+    ) -> None:
+        super().__init__()
+        mpu = setup.mpu
+        if heads % mpu.tp.size:
+            raise UserError(f"DotProductAttention: {mpu.tp.size} TP ranks do not divide {heads} heads")
+        self.local_heads = range(mpu.tp.index * heads // mpu.tp.size, (mpu.tp.index + 1) * heads // mpu.tp.size)
+        self._setup = setup
+        self._dropout = dropout
+        masks = DropoutMasks(name, dropout, range(setup.seq_length), mpu.device, self.local_heads)
+        kernel = CausalAttention(setup.kernels, masks, window, softmax_scale)
+        self._attention = kernel if mpu.cp.size == 1 else AllGatherKVAttention(kernel, mpu.cp)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        if q.dim() != 3 or q.shape[1] != len(self.local_heads):
+            raise UserError(f"DotProductAttention takes q of [tokens, {len(self.local_heads)}, d], not {list(q.shape)}")
+        tokens = len(q)
+        value_size = v.shape[-1]
+        if value_size < q.shape[-1]:  # the fused kernels take one head size
+            v = F.pad(v, (0, q.shape[-1] - value_size))
+        batch_size = local_batch_size(context, self._setup.mpu)
+        q, k, v = (x.unflatten(0, (batch_size, -1)) for x in (q, k, v))
+
+        if context.kv_cache is not None:
+            if self in context.kv_cache:
+                earlier_k, earlier_v = context.kv_cache[self]
+                k = torch.cat([earlier_k, k], dim=1)
+                v = torch.cat([earlier_v, v], dim=1)
+            context.kv_cache[self] = k, v
+
+        mask = context.cached("attention mask", lambda: self._mask(context))
+        keys = dropout_keys(context, self._setup) if context.training and self._dropout else None
+        out = self._attention(q, k, v, mask, keys)
+        if value_size < q.shape[-1]:
+            out = out[..., :value_size]
+        return out.reshape(tokens, -1)
+
+    def _mask(self, context: Context) -> AttentionMask:
+        batch = context.batch
+        mpu = self._setup.mpu
+        if "document_ids" not in batch:
+            return AttentionMask(mpu.device)
+        if self._setup.kernels.flash_attn and "document_offsets" not in batch:
+            raise UserError("flash-attn cannot use a dataset's own document_ids; add --attention-backend fused")
+        return AttentionMask(mpu.device, mpu.row.shard(batch["document_ids"]), cu_seqlens=batch.get("document_offsets"))
+
+
+def _split_qkv(
     qkv: Tensor,
     bias: Tensor | None,
     shape: tuple[int, int, int],
     norms: tuple[pointwise.NormWeights, pointwise.NormWeights] | None,
-    rotation: tuple[Tensor, Tensor] | None,
+    cos_sin: tuple[Tensor, Tensor] | None,
     interleaved: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each result is [tokens, heads, d]. In Megatron's order, a group is its query heads, its key and its value."""
+    """Return q, k and v as [tokens, heads, d]. In Megatron's order, a group is its queries, its key and its value."""
     qkv = pointwise.add_bias(qkv, bias).unflatten(-1, shape)  # [tokens, groups, queries in a group + 2, d]
     q, k, v = (x.flatten(1, 2) for x in qkv.split([shape[1] - 2, 1, 1], dim=2))
     if norms is not None:
-        q, k = pointwise.normalize(q, norms[0]), pointwise.normalize(k, norms[1])
-    if rotation is not None:
-        q, k = pointwise.apply_rope(q, *rotation, interleaved), pointwise.apply_rope(k, *rotation, interleaved)
+        q = pointwise.normalize(q, norms[0])
+        k = pointwise.normalize(k, norms[1])
+    if cos_sin is not None:
+        q = pointwise.apply_rope(q, *cos_sin, interleaved)
+        k = pointwise.apply_rope(k, *cos_sin, interleaved)
     return q.contiguous(), k.contiguous(), v.contiguous()
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, name: str, parts: Parts, window: int | None) -> None:
+    cuts_sequences = True
+
+    def __init__(self, name: str, spec: AttentionSpec, setup: ModelSetup) -> None:
         super().__init__()
-        config, mpu, tp = parts.config, parts.mpu, parts.mpu.tp
-        hidden, heads, size = config.hidden_size, config.num_attention_heads, config.head_size
-        bias, std = not config.disable_bias_linear, config.init_method_std
-        qkv_size = (heads + 2 * config.kv_heads) * size
+        mpu = setup.mpu
+        gemm = setup.kernels.gemm
+        hidden_size = setup.model_config.hidden_size
+        qkv_size = (spec.heads + 2 * spec.kv_heads) * spec.head_size
         self.linear_qkv = ColumnParallelLinear(
-            hidden, qkv_size, mpu, std=std, bias=bias or config.add_qkv_bias, gemm=parts.kernels.gemm
+            hidden_size, qkv_size, mpu, std=setup.model_config.init_method_std, bias=spec.qkv_bias, gemm=gemm
         )
-        self.q_layernorm = parts.norm(per_head=True) if config.qk_layernorm else None
-        self.k_layernorm = parts.norm(per_head=True) if config.qk_layernorm else None
+        self.q_layernorm = setup.norm(head_size=spec.head_size) if spec.qk_norm else None
+        self.k_layernorm = setup.norm(head_size=spec.head_size) if spec.qk_norm else None
+        self.rope = RotaryEmbedding(setup, spec.rope) if spec.rope else None
+        self.core_attention = DotProductAttention(
+            f"{name}.dropout", setup, heads=spec.heads, dropout=spec.dropout, window=spec.window
+        )
         self.linear_proj = RowParallelLinear(
-            heads * size, hidden, mpu, std=parts.output_std, bias=bias, gemm=parts.kernels.gemm
+            spec.heads * spec.head_size, hidden_size, mpu, std=setup.output_std, bias=spec.output_bias, gemm=gemm
         )
 
-        own_heads = range(tp.index * heads // tp.size, (tp.index + 1) * heads // tp.size)
-        keys = range(parts.seq_length)
-        dropout = DropoutMasks(f"{name}.dropout", config.attention_dropout, keys, mpu.device, own_heads)
-        attend = CausalAttention(parts.kernels, dropout, window)
-        self._attend = attend if mpu.cp.size == 1 else AllGatherKVAttention(attend, mpu.cp)
-        self._split_heads = parts.kernels.compile(_split_heads)
-        self._config, self._tp, self._own_heads = config, tp, own_heads
-        groups = max(config.kv_heads // tp.size, 1)
-        self._qkv_shape = (groups, len(own_heads) // groups + 2, size)
+        self._spec = spec
+        self._tp = mpu.tp
+        self._split_qkv = setup.kernels.compile(_split_qkv)
+        local_groups = max(spec.kv_heads // mpu.tp.size, 1)
+        self._qkv_shape = (local_groups, spec.heads // mpu.tp.size // local_groups + 2, spec.head_size)
 
-    def forward(self, x: Tensor, inputs: Inputs, sink: GradientSink | None) -> Tensor:
-        """The caller adds `linear_proj.bias`."""
+    def forward(self, x: Tensor, context: Context) -> SublayerOutput:
+        qkv = self.linear_qkv.without_bias(x, context.sink)
+        bias = self.linear_qkv.bias
+        if self._spec.kv_heads < self._tp.size:
+            qkv = self._local_part_of_group(pointwise.add_bias(qkv, bias))
+            bias = None
         norms = None
         if self.q_layernorm is not None and self.k_layernorm is not None:
             norms = self.q_layernorm.weights(), self.k_layernorm.weights()
-        qkv, bias = self.linear_qkv.without_bias(x, sink), self.linear_qkv.bias
-        if self._config.kv_heads < self._tp.size:
-            qkv, bias = self._own_part_of_group(pointwise.add_bias(qkv, bias)), None
-        heads = self._split_heads(qkv, bias, self._qkv_shape, norms, inputs.rotation, self._config.rotary_interleaved)
-        q, k, v = (part.unflatten(0, (inputs.batch_size, -1)) for part in heads)
-        if inputs.cache is not None:
-            if earlier := inputs.cache.get(self):
-                k, v = torch.cat([earlier[0], k], dim=1), torch.cat([earlier[1], v], dim=1)
-            inputs.cache[self] = k, v
-        attended = self._attend(q, k, v, inputs.visibility, inputs.dropout)
-        return self.linear_proj.without_bias(attended.reshape(len(qkv), -1), sink)
+        cos_sin = self.rope.cos_sin(context) if self.rope else None
+        interleaved = self._spec.rope is not None and self._spec.rope.interleaved
+        q, k, v = self._split_qkv(qkv, bias, self._qkv_shape, norms, cos_sin, interleaved)
+        attended = self.core_attention(q, k, v, context)
+        return SublayerOutput(self.linear_proj.without_bias(attended, context.sink), self.linear_proj.bias)
 
-    def _own_part_of_group(self, qkv: Tensor) -> Tensor:
-        """Several ranks share a group. The weight is still cut evenly, so they exchange what it gave them."""
-        config, heads = self._config, self._own_heads
-        sharing, size = config.num_attention_heads // config.kv_heads, config.head_size
-        number, first = divmod(heads.start, sharing)
-        group = all_gather(qkv, self._tp, -1).narrow(-1, number * (sharing + 2) * size, (sharing + 2) * size)
-        return torch.cat([group.narrow(-1, first * size, len(heads) * size), group[:, -2 * size :]], dim=-1)
+    def _local_part_of_group(self, qkv: Tensor) -> Tensor:
+        """With fewer KV heads than TP ranks the weight is still sharded evenly, so the ranks all-gather its output."""
+        head_size = self._spec.head_size
+        group_heads = self._spec.heads // self._spec.kv_heads
+        local_heads = self.core_attention.local_heads
+        group_index, first_head = divmod(local_heads.start, group_heads)
+        group_width = (group_heads + 2) * head_size
+        group = all_gather(qkv, self._tp, -1).narrow(-1, group_index * group_width, group_width)
+        queries = group.narrow(-1, first_head * head_size, len(local_heads) * head_size)
+        return torch.cat([queries, group[:, -2 * head_size :]], dim=-1)

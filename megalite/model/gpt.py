@@ -1,113 +1,100 @@
-"""The GPT: an embedding, blocks and a final norm. Its objective is a unit apart."""
+"""The GPT as a list of units: an embedding, transformer blocks and a final norm. The output head is its objective."""
+
+from collections.abc import Iterable
 
 from torch import Tensor
 
-from megalite.core.context_parallel import split_sequence
 from megalite.core.kernels import pointwise
-from megalite.core.kernels.attention import DropoutKeys
-from megalite.core.kernels.attention_mask import AttentionMask
-from megalite.core.rng import DropoutMask, name_key, token_keys
-from megalite.core.tensor_parallel.activations import ActivationSharding
+from megalite.core.rng import DropoutMask
 from megalite.core.tensor_parallel.cross_entropy import VocabParallelHead
 from megalite.core.tensor_parallel.embedding import PositionEmbedding, VocabParallelEmbedding
-from megalite.core.units import Context, Microbatch, Model, Objective, Unit, accumulation_dtype
+from megalite.core.units import Context, Model, Objective, Unit, UnitOutput, accumulation_dtype
 from megalite.errors import UserError
 from megalite.model.block import Block
-from megalite.model.builder import Inputs, Parts
-from megalite.model.rope import RotaryTable
+from megalite.model.inputs import Dropout, local_tokens
+from megalite.model.setup import ModelSetup
 
 
-def _add_and_drop(words: Tensor, positions: Tensor | None, mask: DropoutMask | None, scale: float) -> Tensor:
+def build_gpt(setup: ModelSetup, layer_numbers: Iterable[int] | None = None) -> Model:
+    """Build the GPT of the flags, up to its final norm, with all of its layers or with some. It has no storage yet."""
+    specs = setup.model_config.layer_specs
+    numbers = range(len(specs)) if layer_numbers is None else layer_numbers
+    return Model([Embedding(setup), *(Block(number, specs[number], setup) for number in numbers), FinalNorm(setup)])
+
+
+def _add_and_dropout(words: Tensor, positions: Tensor | None, mask: DropoutMask | None, scale: float) -> Tensor:
     return pointwise.dropout(words if positions is None else words + positions, mask, scale)
 
 
 class Embedding(Unit):
-    name, cuts_sequences = "embedding", True
+    name = "embedding"
+    cuts_sequences = True
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, setup: ModelSetup) -> None:
         super().__init__()
-        config, mpu = parts.config, parts.mpu
-        hidden, align, std = config.hidden_size, config.make_vocab_size_divisible_by, config.embedding_init_method_std
-        std = config.init_method_std if std is None else std
-        self.word_embeddings = VocabParallelEmbedding(parts.vocab_size, hidden, mpu, std=std, align=align)
-        learned, rows = config.positions == "learned_absolute", config.max_position_embeddings or parts.seq_length
-        self.position_embeddings = PositionEmbedding(rows, hidden, mpu, std=std) if learned else None
-        self._dropout = parts.hidden_dropout("embedding.output")
-        self._add_and_drop = parts.kernels.compile(_add_and_drop)
+        config = setup.model_config
+        std = config.init_method_std if config.embedding_init_method_std is None else config.embedding_init_method_std
+        self.word_embeddings = VocabParallelEmbedding(
+            setup.vocab_size, config.hidden_size, setup.mpu, std=std, align=config.make_vocab_size_divisible_by
+        )
+        self.position_embeddings = None
+        if config.positions == "learned_absolute":
+            rows = config.max_position_embeddings or setup.seq_length
+            self.position_embeddings = PositionEmbedding(rows, config.hidden_size, setup.mpu, std=std)
+        self._mpu = setup.mpu
+        self._dropout = Dropout("embedding.output", config.hidden_dropout, setup)
+        self._add_and_dropout = setup.kernels.compile(_add_and_dropout)
 
-    def forward(self, hidden: None, context: Context) -> tuple[Tensor, None]:
-        inputs, sink, site = context.inputs, context.sink, self._dropout
-        words = self.word_embeddings(inputs.tokens, sink)
-        positions = None if self.position_embeddings is None else self.position_embeddings(inputs.positions, sink)
-        return self._add_and_drop(words, positions, site.mask(inputs.own_token_keys), site.scale), None
+    def forward(self, hidden: None, context: Context) -> UnitOutput:
+        words = self.word_embeddings(local_tokens("tokens", context, self._mpu), context.sink)
+        positions = None
+        if self.position_embeddings is not None:
+            positions = self.position_embeddings(local_tokens("position_ids", context, self._mpu), context.sink)
+        return UnitOutput(self._add_and_dropout(words, positions, self._dropout.mask(context), self._dropout.scale))
 
 
 class FinalNorm(Unit):
-    name, cuts_sequences = "decoder", True
+    name = "decoder"
+    cuts_sequences = True
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, setup: ModelSetup) -> None:
         super().__init__()
-        self.final_layernorm = parts.norm()
+        self.final_layernorm = setup.norm()
 
-    def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, None]:
-        return self.final_layernorm(hidden), None
-
-
-class GPT(Model):
-    def __init__(self, parts: Parts, seed: int) -> None:
-        config, kernels = parts.config, parts.kernels
-        self.parts, self.embedding, self._seed = parts, Embedding(parts), seed
-        blocks = [Block(number, parts) for number in range(config.num_layers)]
-        super().__init__([self.embedding, *blocks, FinalNorm(parts)])
-        self._rotary = None
-        if config.positions == "rope":
-            self._rotary = RotaryTable(config, parts.seq_length, kernels.dtype, kernels.device)
-
-    def prepare(self, microbatch: Microbatch, training: bool) -> Inputs:
-        tensors, parts, row = microbatch.tensors, self.parts, self.parts.mpu.row
-        if not {"tokens", "position_ids"} <= tensors.keys():
-            raise UserError("GPT needs a dataset of token ids, or of dicts with tokens and position_ids")
-        if "document_ids" in tensors and parts.kernels.flash_attn and "document_offsets" not in tensors:
-            raise UserError("flash-attn cannot use a dataset's own document_ids; add --attention-backend fused")
-        tokens, positions = parts.own(tensors["tokens"]), parts.own(tensors["position_ids"]).flatten()
-        first_sample = microbatch.first_sample + row.index * len(tokens)
-        documents, dropout = row.shard(tensors["document_ids"]) if "document_ids" in tensors else None, None
-        if training and (parts.config.hidden_dropout or parts.config.attention_dropout):
-            keys = token_keys(
-                self._seed, first_sample * parts.seq_length, tokens.numel() * parts.mpu.cp.size, tokens.device
-            )
-            dropout = DropoutKeys(
-                split_sequence(keys.view(len(tokens), -1), parts.mpu), name_key(self._seed, first_sample)
-            )
-        return Inputs(
-            batch_size=len(tokens),
-            tokens=tokens.flatten(),
-            positions=positions,
-            rotation=self._rotary.at(positions) if self._rotary else None,
-            visibility=AttentionMask(tokens.device, documents, tensors.get("document_offsets")),
-            dropout=dropout,
-            own_token_keys=ActivationSharding(parts.mpu).local_tokens(dropout.tokens.flatten()) if dropout else None,
-        )
+    def forward(self, hidden: Tensor, context: Context) -> UnitOutput:
+        return UnitOutput(self.final_layernorm(hidden))
 
 
 class NextTokenLoss(Objective):
-    """Its mean over ranks and microbatches is the mean over the counted tokens of the global batch."""
+    """The output head and its cross-entropy. Its mean over ranks and microbatches is the global batch's token mean."""
 
-    name, loss_name, cuts_sequences = "", "lm loss", True
+    name = ""
+    loss_name = "lm loss"
+    cuts_sequences = True
 
-    def __init__(self, parts: Parts, tied_to: Embedding | None) -> None:
+    def __init__(self, setup: ModelSetup, model: Model) -> None:
         super().__init__()
-        config, self._parts = parts.config, parts
-        std, align = config.init_method_std, config.make_vocab_size_divisible_by
+        config = setup.model_config
+        self._mpu = setup.mpu
         self.output_layer = VocabParallelHead(
-            parts.vocab_size, config.hidden_size, parts.mpu, parts.kernels, std=std, align=align
+            setup.vocab_size,
+            config.hidden_size,
+            setup.mpu,
+            setup.kernels,
+            std=config.init_method_std,
+            align=config.make_vocab_size_divisible_by,
         )
-        if tied_to is not None:
-            self.output_layer.weight = tied_to.word_embeddings.weight
+        if not config.untie_embeddings_and_output_weights:
+            embedding = model.units[0]
+            if not isinstance(embedding, Embedding):
+                raise UserError(
+                    "this model does not start with GPT's embedding; add --untie-embeddings-and-output-weights"
+                )
+            # A tied embedding. `GradReducer` in core/zero/grad_reduce.py sums its gradient across pipeline stages.
+            self.output_layer.weight = embedding.word_embeddings.weight
 
     def loss(self, hidden: Tensor, context: Context) -> Tensor:
-        if not {"labels", "loss_mask"} <= context.batch.keys():
-            raise UserError("the next-token loss needs a dataset of token ids, or of dicts with labels and loss_mask")
-        labels, mask = (self._parts.own(context.batch[name]).flatten() for name in ("labels", "loss_mask"))
-        weights = mask.to(accumulation_dtype(hidden.dtype)) / context.mean_count
-        return self.output_layer(hidden, labels.masked_fill(mask == 0, 0), weights, context)
+        labels = local_tokens("labels", context, self._mpu)
+        loss_mask = local_tokens("loss_mask", context, self._mpu)
+        token_weights = loss_mask.to(accumulation_dtype(hidden.dtype)) / context.mean_count
+        return self.output_layer(hidden, labels.masked_fill(loss_mask == 0, 0), token_weights, context)

@@ -1,26 +1,33 @@
-"""The feed-forward half of a block."""
+"""The MLP: GELU, SwiGLU or squared ReLU between a column-parallel and a row-parallel layer."""
 
 from torch import Tensor, nn
 
+from megalite.config.layer_spec import MLPSpec
 from megalite.core.kernels import pointwise
 from megalite.core.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
-from megalite.core.units import GradientSink
-from megalite.model.builder import Parts
+from megalite.core.units import Context
+from megalite.model.setup import ModelSetup
+from megalite.model.sublayer import SublayerOutput
 
 
 class MLP(nn.Module):
-    def __init__(self, parts: Parts, ffn: int, *, bias: bool) -> None:
-        super().__init__()
-        config, mpu, hidden = parts.config, parts.mpu, parts.config.hidden_size
-        matrices = 2 if config.swiglu else 1  # the gate, then the values
-        self.linear_fc1 = ColumnParallelLinear(
-            hidden, ffn, mpu, std=config.init_method_std, bias=bias, parts=matrices, gemm=parts.kernels.gemm
-        )
-        self.linear_fc2 = RowParallelLinear(ffn, hidden, mpu, std=parts.output_std, bias=bias, gemm=parts.kernels.gemm)
-        self._activation = config.activation
-        self._activate = parts.kernels.compile(pointwise.bias_activation)
+    cuts_sequences = True
 
-    def forward(self, x: Tensor, sink: GradientSink | None) -> Tensor:
-        """The caller adds `linear_fc2.bias`."""
-        x = self._activate(self.linear_fc1.without_bias(x, sink), self.linear_fc1.bias, self._activation)
-        return self.linear_fc2.without_bias(x, sink)
+    def __init__(self, name: str, spec: MLPSpec, setup: ModelSetup) -> None:
+        super().__init__()
+        hidden_size = setup.model_config.hidden_size
+        std = setup.model_config.init_method_std
+        gemm = setup.kernels.gemm
+        self.linear_fc1 = ColumnParallelLinear(
+            hidden_size, spec.width, setup.mpu, std=std, bias=spec.bias, parts=spec.input_matrices, gemm=gemm
+        )
+        self.linear_fc2 = RowParallelLinear(
+            spec.width, hidden_size, setup.mpu, std=setup.output_std, bias=spec.bias, gemm=gemm
+        )
+        self._activation = spec.activation
+        self._bias_activation = setup.kernels.compile(pointwise.bias_activation)
+
+    def forward(self, x: Tensor, context: Context) -> SublayerOutput:
+        x = self.linear_fc1.without_bias(x, context.sink)
+        x = self._bias_activation(x, self.linear_fc1.bias, self._activation)
+        return SublayerOutput(self.linear_fc2.without_bias(x, context.sink), self.linear_fc2.bias)

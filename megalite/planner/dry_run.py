@@ -14,8 +14,9 @@ from megalite.core.pipeline.partition import describe_stages, make_stages
 from megalite.core.sharding import find_params
 from megalite.core.units import Model, Objective, Unit, unit_names
 from megalite.data.builder import describe_data
+from megalite.model.setup import Setup
 from megalite.streams import print_line
-from megalite.training.recipe import Recipe, Setup
+from megalite.training.recipe import Recipe
 from megalite.training.restore import check_model, check_optimizer, check_remaining_schedule, check_save_folder
 from megalite.training.startup import build_model, introduce
 

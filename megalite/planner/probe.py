@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,11 +12,10 @@ from megalite.config.parallel import ComputeConfig, ParallelConfig
 from megalite.core.pipeline.schedules import ActionType, B, F, W
 from megalite.core.pipeline.stage import Stage
 from megalite.core.sharding import ParamSpec, find_params
-from megalite.core.units import Context, Microbatch, Unit, unit_names
+from megalite.core.units import Context, Unit, unit_names
 from megalite.core.zero.store import ParameterStore
-from megalite.model.block import Block
-from megalite.model.builder import Parts
-from megalite.model.gpt import GPT, NextTokenLoss
+from megalite.model.gpt import NextTokenLoss, build_gpt
+from megalite.model.setup import ModelSetup
 from megalite.planner.meter import Meter, Reading, bytes_of
 from megalite.planner.stand_ins import META, MaskedAttention, MeteredKernels, MeteredMPU
 
@@ -50,23 +49,22 @@ class Profile:
 
 def probe_gpt(config: Config, mpu: MeteredMPU, kernels: MeteredKernels, vocab_size: int, *, defer: bool) -> Profile:
     model, meter, length = config.model, mpu.meter, config.data.seq_length
-    mixtures = set(model.expert_layers)
-    kinds = [(number in mixtures, model.window(number)) for number in range(model.num_layers)]
+    layer_specs = model.layer_specs
+    first_layer_of = {spec: layer_specs.index(spec) for spec in layer_specs}
     with meter:
-        parts = Parts(config=model, vocab_size=vocab_size, seq_length=length, mpu=mpu, kernels=kernels)
-        gpt = GPT(replace(parts, config=replace(model, num_layers=0)), config.run.seed)
-        blocks = {kind: Block(kinds.index(kind), parts) for kind in dict.fromkeys(kinds)}
-        head = NextTokenLoss(parts, None if model.untie_embeddings_and_output_weights else gpt.embedding)
-        embedding, norm = gpt.units
-        specs = _specs(units := [embedding, *blocks.values(), norm, head])
+        setup = ModelSetup(model, config.compute, mpu, vocab_size=vocab_size, seq_length=length)
+        setup.kernels = kernels
+        gpt = build_gpt(setup, first_layer_of.values())
+        embedding, *distinct_blocks, norm = gpt.units
+        blocks = dict(zip(first_layer_of, distinct_blocks, strict=True))
+        head = NextTokenLoss(setup, gpt)
+        specs = _specs(units := [*gpt.units, head])
         store = ParameterStore([units], mpu, kernels.dtype, ParallelConfig(), gemm=kernels.gemm)
         store.grad_reducer.zero_grad()
 
         batch, count = _batch(config), torch.ones((), dtype=torch.float64, device=META)
-        with meter.reading() as prepared:
-            inputs = gpt.prepare(Microbatch(batch, 0), training=True)
-        context = Context(batch=batch, inputs=inputs, training=True, mean_count=count, sink=store.grad_reducer)
-        costs, shared, hidden = {}, prepared.change, None
+        context = Context(batch=batch, training=True, mean_count=count, sink=store.grad_reducer)
+        costs, shared, hidden = {}, 0, None
         for unit in units:
             before = meter.live
             with nullcontext() if kernels.flash_attn else MaskedAttention(meter):
@@ -76,7 +74,7 @@ def probe_gpt(config: Config, mpu: MeteredMPU, kernels: MeteredKernels, vocab_si
             cached = meter.live - before  # in the context, as an attention mask is
             costs[unit] = Cost(unit, specs[unit], passes, passes[F].change - cached, kept - meter.live)
             shared += cached
-    in_order = [embedding, *(blocks[kind] for kind in kinds), norm, head]
+    in_order = [embedding, *(blocks[spec] for spec in layer_specs), norm, head]
     return Profile([costs[unit] for unit in in_order], message, bytes_of(list(batch.values())), shared)
 
 

@@ -20,12 +20,11 @@ from megalite.core.pipeline.partition import describe_stages
 from megalite.core.units import Model, Objective, Unit
 from megalite.data.dataloader import JobData, open_data
 from megalite.errors import CorruptCheckpointError, Report, UserError
-from megalite.model.block import Block
-from megalite.model.gpt import Embedding
+from megalite.model.setup import Setup
 from megalite.streams import print_line
 from megalite.training import restore
 from megalite.training.megatron_differences import differences
-from megalite.training.recipe import Recipe, Setup
+from megalite.training.recipe import Recipe
 from megalite.training.trainer import Trainer
 
 
@@ -127,11 +126,6 @@ def build_model(setup: Setup, recipe: Recipe, seed: int) -> tuple[Model, Objecti
     model = recipe.model(setup)
     if not isinstance(model, Model) or not all(isinstance(unit, Unit) for unit in model.units):
         raise UserError("the model function must return a megalite.Model of megalite.Unit objects")
-    prepares_nothing = getattr(model.prepare, "__func__", None) is Model.prepare
-    if prepares_nothing and any(type(unit) in (Embedding, Block) for unit in model.units):
-        raise UserError(
-            "GPT's units need its `prepare`: keep the model that megalite.gpt gives, and change its `units`"
-        )
     objective = recipe.objective(setup, model)
     if not isinstance(objective, Objective):
         raise UserError("the objective function must return a megalite.Objective")

@@ -1,6 +1,7 @@
 """Makes a job small enough to compare in fp64, and keeps what can go wrong in it."""
 
 import dataclasses
+import itertools
 import math
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy as np
 
 from megalite.config.flags import flag_name, refuse
 from megalite.config.job import Config
-from megalite.config.model import flops_per_token
+from megalite.config.model import ModelConfig, flops_per_token
 from megalite.config.rules import layout_problems
 from megalite.data.tokenizer import build_tokenizer
-from megalite.training.recipe import Recipe, Setup
+from megalite.model.setup import Setup
+from megalite.training.recipe import Recipe
 
 MOST_FLOPS_PER_TOKEN = 6 * 3_000_000  # six for each parameter
 MOST_FLOPS_PER_STEP = 3 * 10**10  # over all ranks, each of which also runs the one-process side
@@ -132,22 +134,25 @@ def _smaller_model(config: Config, *, keep_samples: bool) -> Config:
     micro_batch = min(config.run.micro_batch_size, max(rows, 2))
     pipeline, cp = config.pipeline_shape, config.parallel.context_parallel_size
     uneven = len(set(config.pipeline.layer_counts(pipeline, model.num_layers))) > 1
-    values: dict[str, Any] = _plain_stages(config) | {
-        "num_layers": min(model.num_layers, max(pp * min(pipeline.chunks, 2) * run_length, 2) + uneven),
-        "hidden_size": min(model.hidden_size, math.lcm(rows, columns, 32)),
-        "ffn_hidden_size": min(model.ffn_size, math.lcm(columns, 96)),
-        "num_attention_heads": max(kv_heads * min(model.num_attention_heads // model.kv_heads, 2), columns),
-        "num_query_groups": kv_heads if model.group_query_attention else model.num_query_groups,
-        "kv_channels": min(model.head_size, 16),
-        "recompute_num_layers": run_length,
-        "micro_batch_size": micro_batch,
-        "global_batch_size": min(config.microbatches, pp + 1) * micro_batch * config.data_parallel_size,
-    }
+    depth = max(pp * min(pipeline.chunks, 2) * run_length, 2) + uneven
+    values: dict[str, Any] = (
+        _plain_stages(config)
+        | _fewer_layers(model, depth)
+        | {
+            "hidden_size": min(model.hidden_size, math.lcm(rows, columns, 32)),
+            "ffn_hidden_size": min(model.ffn_size, math.lcm(columns, 96)),
+            "num_attention_heads": max(kv_heads * min(model.num_attention_heads // model.kv_heads, 2), columns),
+            "num_query_groups": kv_heads if model.group_query_attention else model.num_query_groups,
+            "kv_channels": min(model.head_size, 16),
+            "recompute_num_layers": run_length,
+            "micro_batch_size": micro_batch,
+            "global_batch_size": min(config.microbatches, pp + 1) * micro_batch * config.data_parallel_size,
+        }
+    )
     if model.num_experts:
         values |= _smaller_experts(config, model.num_experts)
     if model.window_size:
         values["window_size"] = "5,0"
-        values["window_attn_skip_freq"] = model.window_attn_skip_freq and "2"
     if model.rotary_channels and model.rotary_percent < 1 and model.head_size > 16:
         values["rotary_percent"] = 0.5
     if not keep_samples:
@@ -159,11 +164,22 @@ def _smaller_model(config: Config, *, keep_samples: bool) -> Config:
     return config.with_flags(**values)
 
 
+def _fewer_layers(model: ModelConfig, depth: int) -> dict[str, Any]:
+    """Return the flags for a model of about that depth, in which the distinct layer specs take turns."""
+    specs = model.layer_specs
+    distinct = sorted({specs.index(spec) for spec in specs})
+    layers = list(itertools.islice(itertools.cycle(distinct), max(depth, len(distinct))))
+    if len(layers) >= model.num_layers:
+        return {}
+    values: dict[str, Any] = model.flags_for_layers(layers)
+    keeps_every_spec = set(dataclasses.replace(model, **values).layer_specs) == set(specs)
+    return values if keeps_every_spec else {}
+
+
 def _smaller_experts(config: Config, experts: int) -> dict[str, Any]:
     model, (ep, etp), shared = config.model, config.expert_grid, config.model.moe_shared_expert_intermediate_size
     values: dict[str, Any] = {
         "moe_ffn_hidden_size": min(model.expert_size, math.lcm(etp, 48)),
-        "moe_layer_freq": "1" if len(model.expert_layers) == model.num_layers else "2",
         "moe_shared_expert_intermediate_size": shared and min(shared, math.lcm(config.parallel.grid[1], 64)),
     }
     if experts > math.lcm(ep, 8):

@@ -19,7 +19,8 @@ from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
 from megalite.errors import UserError
 from megalite.model.gpt import FinalNorm
-from megalite.training.recipe import Recipe, Setup
+from megalite.model.setup import Setup
+from megalite.training.recipe import Recipe
 from megalite.training.restore import check_optimizer, check_remaining_schedule
 from tests.support.jobs import EXPERTS, PP2, TP2, logged
 
@@ -136,12 +137,6 @@ def test_a_patched_class_is_seen(gpt2, monkeypatch):
     monkeypatch.setattr(FinalNorm, "forward", lambda self, hidden, context: (hidden, None))
     gpt = megalite.gpt(setup)
     assert modifications(gpt, megalite.next_token_loss(setup, gpt)) == ["decoder.forward is patched in its class"]
-
-
-def test_gpts_units_in_a_plain_model_are_refused(gpt2, capsys):
-    with pytest.raises(SystemExit):
-        dry_run(capsys, gpt2, model=lambda setup: megalite.Model(megalite.gpt(setup).units))
-    assert "change its `units`" in capsys.readouterr().err
 
 
 def test_a_scripts_sets_and_functions_are_stored_alike_at_each_start():

@@ -1,9 +1,13 @@
 """What the sharding and offload flags do to memory and traffic. They change no result, so other tests cannot see it."""
 
+import dataclasses
+
 import pytest
 
+import megalite
 from megalite.config.parallel import ParallelConfig
 from megalite.core.zero.store import BucketInfo, choose_policies
+from megalite.training.recipe import Recipe
 
 BUCKETS = [BucketInfo(100, True, False)] * 10 + [BucketInfo(3, False, False)]
 
@@ -80,3 +84,22 @@ def test_only_gradient_shards_cross_between_instances_and_only_once(gpt2):
     assert {operation.ranks for operation in hybrid if operation.kind != "all-reduce"} == {(0, 1)}
     assert elements(hybrid, (0, 1, 2, 3)) == 0
     assert elements(hybrid, (0, 2)) == elements(trace(""), (0, 1, 2, 3)) / 2
+
+
+def without_embedding_decay(setup):
+    model = megalite.gpt(setup)
+    specs = model.units[0].word_embeddings.specs
+    specs["weight"] = dataclasses.replace(specs["weight"], weight_decay=False)
+    return model
+
+
+def embedding_bucket(mpu, job):
+    session = job.start(mpu)
+    session.close()
+    bucket = next(b for b in session.trainer.store.buckets if b.name == "embedding.word_embeddings.weight")
+    return bucket.policy.zero_stage, bucket.param_group.weight_decay
+
+
+def test_an_embedding_without_weight_decay_stays_sharded(gpt2):
+    job = gpt2.plus("--zero-stage 3", dp=2, recipe=Recipe(model=without_embedding_decay))
+    assert job.run(embedding_bucket)[0] == (3, False)

@@ -15,7 +15,7 @@ from megalite.cluster.device import open_gpu
 from megalite.config.parsing import parse_job
 from megalite.core.layout import layout_of
 from megalite.core.mpu import connect
-from megalite.model.router import Router
+from megalite.model.moe import MixtureOfExperts
 from megalite.planner.cluster import Cluster
 from megalite.planner.predictor import Predictor
 from megalite.training.recipe import Recipe
@@ -40,7 +40,7 @@ def recipe_config(name, flags=""):
 
 
 @mock.patch.object(
-    Router, "stats_to_metrics", lambda *_: {}
+    MixtureOfExperts, "stats_to_metrics", lambda *_: {}
 )  # other stages' routers have counted no tokens to divide by
 def as_the_first_rank(config):
     """The second step's calls and peak memory, and the optional kernels."""

@@ -103,7 +103,7 @@ def under_the_sanitizer(mpu, job, plant):
     plant()
     with sanitizing():
         session = job.start(mpu, quiet=True)
-        for step in range(2):
+        for _ in range(2):
             session.trainer.train_step(session.data.train.load)
             if job.config.checkpoint.save:
                 session.save()

@@ -79,7 +79,7 @@ def test_no_stop_id_is_lost(tmp_path, capsys, monkeypatch, listed_in, with_token
     assert ("tokenizer.ggml.eot_token_id=int:5" in capsys.readouterr().out) == with_tokenizer
     assert read(tmp_path / "hf" / "config.json")["n_ctx"] == 30  # llama.cpp's converter needs it
 
-    monkeypatch.setattr("megalite.model.inference.sample", lambda *args: iter([2, 5, 2, 4]))
+    monkeypatch.setattr("megalite.inference.sample", lambda *args: iter([2, 5, 2, 4]))
     run("generate", "--load", tmp_path / "ours", "--prompt", "a" if with_tokenizer else "2")
     assert capsys.readouterr().out == ("a a\n" if with_tokenizer else "2 2\n")
 

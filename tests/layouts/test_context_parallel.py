@@ -59,9 +59,9 @@ def keep_own_key_gradients(mpu):
 
 
 def cut_in_halves(mpu):
-    from megalite.model import builder as parts
+    from megalite.model import inputs
 
-    parts.split_sequence = lambda x, mpu: mpu.cp.shard(x, 1)
+    inputs.split_sequence = lambda x, mpu: mpu.cp.shard(x, 1)
 
 
 @pytest.mark.parametrize("fault", [keep_own_key_gradients, cut_in_halves])

@@ -8,7 +8,7 @@ import torch
 
 from megalite.core import expert_parallel
 from megalite.core.kernels import gemm as matmul
-from megalite.model.router import Router
+from megalite.model.moe import Router
 from tests.support import jobs, reference_gpt
 from tests.support.fake_kernels import lose_the_compiler
 from tests.support.jobs import (
@@ -150,7 +150,7 @@ def test_the_grouped_kernel_gives_the_loops_gradients(mixture):
 
 
 def count_own_tokens_only(mpu):
-    original = Router._imbalances
+    original = Router._load_balancing_losses
 
     def imbalances(router, *args):
         router.mpu.group = lambda *axes: mpu.row
@@ -159,7 +159,7 @@ def count_own_tokens_only(mpu):
         finally:
             del router.mpu.group
 
-    Router._imbalances = imbalances
+    Router._load_balancing_losses = imbalances
 
 
 def skip_the_return_trip(mpu):

@@ -114,7 +114,7 @@ def head_memory(mpu, job):
 
     for unit in session.trainer.store.units:
         unit.register_forward_pre_hook(lambda unit, _: note(type(unit).__name__))
-    for step in range(2):
+    for _ in range(2):
         assert session.trainer.train_step(session.data.train.load).finite
         note("end")
     session.close()
@@ -193,3 +193,10 @@ def test_the_2d_example_learns():
     result = run(*torchrun(4), "examples/mlp_2d/train.py", PYTHONPATH=".")
     assert result.returncode == 0, result.stderr
     assert float(re.findall(r"accuracy (\S+)%", result.stdout)[-1]) > 90
+
+
+@pytest.mark.slow
+def test_the_custom_block_example_passes_its_check_and_learns(real_text):
+    output = run_example("custom_block/run.sh", real_text)
+    assert "The layout is the same run" in output
+    assert logged(output, "lm loss")[60] < logged(output, "lm loss")[1] - 1

@@ -7,7 +7,7 @@ import torch
 
 from megalite.cluster.launch import initialize
 from megalite.commands import main
-from megalite.training.inference import load_for_inference
+from megalite.inference import load_for_inference
 from tests.support.jobs import logged
 from tests.support.reference_gpt import ReferenceGPT
 

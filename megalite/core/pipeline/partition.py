@@ -12,12 +12,8 @@ from megalite.errors import UserError
 
 def make_stages(config: Config, units: Sequence[Unit]) -> list[list[Unit]]:
     """Return the units of each virtual stage. The last unit is the objective."""
-    unfit = [unit for unit in units if not unit.cuts_sequences]
-    if unfit and config.parallel.context_parallel_size > 1:
-        raise UserError(
-            f"--context-parallel-size would give {type(unfit[0]).__name__} only some of a sequence's tokens; "
-            "drop the flag, or use megalite.split_sequence in it and set cuts_sequences = True"
-        )
+    if config.parallel.context_parallel_size > 1:
+        _check_context_parallel(units)
     [head] = find_params([("", units[-1])])
     head_flops = 6 * sum(spec.box.numel for _, _, spec in head)
     layer_flops = flops_per_token(config.model, 0, config.data.seq_length) / config.model.num_layers
@@ -28,6 +24,16 @@ def make_stages(config: Config, units: Sequence[Unit]) -> list[list[Unit]]:
     if not all(stages) or sum(layer_counts) != sum(is_layer):
         raise UserError(f"{len(stages)} pipeline stages need more units with is_layer = True than this model has")
     return [[units[index] for index in stage] for stage in stages]
+
+
+def _check_context_parallel(units: Sequence[Unit]) -> None:
+    sublayers = [getattr(unit, name) for unit in units for name in unit.sublayer_names]
+    for module in (*units, *sublayers):
+        if not getattr(module, "cuts_sequences", False):
+            raise UserError(
+                f"--context-parallel-size would give {type(module).__name__} only some of a sequence's tokens; "
+                "drop the flag, or use megalite.split_sequence in it and set cuts_sequences = True"
+            )
 
 
 def split_units(is_layer: Sequence[bool], layer_counts: Sequence[int]) -> list[range]:

@@ -1,0 +1,80 @@
+"""This rank's part of a microbatch, and dropout whose masks are the same in every layout."""
+
+import math
+
+from torch import Tensor, nn
+
+from megalite.core.context_parallel import split_sequence
+from megalite.core.kernels import pointwise
+from megalite.core.kernels.attention import DropoutKeys
+from megalite.core.mpu import MPU
+from megalite.core.rng import DropoutMask, DropoutMasks, name_key, token_keys
+from megalite.core.tensor_parallel.activations import ActivationSharding
+from megalite.core.units import Context
+from megalite.errors import UserError
+from megalite.model.setup import ModelSetup
+
+
+def local_tokens(name: str, context: Context, mpu: MPU) -> Tensor:
+    """From the batch's [samples, seq] tensor of that name, return this rank's tokens, with the samples end to end."""
+    if name not in context.batch:
+        raise UserError(f"this model needs a dataset of token ids, or of dicts with {name}")
+    return context.cached(
+        ("local tokens", name), lambda: split_sequence(mpu.row.shard(context.batch[name]), mpu).flatten()
+    )
+
+
+def local_batch_size(context: Context, mpu: MPU) -> int:
+    any_tensor = next(iter(context.batch.values()))
+    return len(context.batch.get("tokens", any_tensor)) // mpu.row.size
+
+
+def dropout_keys(context: Context, setup: ModelSetup) -> DropoutKeys:
+    """Return a key for each of this rank's tokens. It depends only on the seed and the token's number in the run."""
+
+    def make() -> DropoutKeys:
+        mpu = setup.mpu
+        samples = local_batch_size(context, mpu)
+        first_sample = context.first_sample + mpu.row.index * samples
+        length = context.batch["tokens"].shape[1] if "tokens" in context.batch else setup.seq_length
+        keys = token_keys(setup.seed, first_sample * setup.seq_length, samples * length, mpu.device)
+        return DropoutKeys(split_sequence(keys.view(samples, length), mpu), name_key(setup.seed, first_sample))
+
+    return context.cached("dropout keys", make)
+
+
+class Dropout(nn.Module):
+    """Dropout of the [tokens, hidden] residual stream. `name` seeds its masks, so each instance needs another.
+
+    With `column_features`, it takes the output of a `ColumnParallelLinear` with that many outputs instead.
+    """
+
+    def __init__(self, name: str, probability: float, setup: ModelSetup, *, column_features: int | None = None) -> None:
+        super().__init__()
+        if not 0 <= probability < 1:
+            raise UserError(f"Dropout {name}: the probability must be at least 0 and below 1, not {probability}")
+        self._setup = setup
+        self._activations = ActivationSharding(setup.mpu)
+        self._has_all_tokens = column_features is not None
+        columns = self._activations.local_features(setup.model_config.hidden_size)
+        if column_features is not None:
+            width = math.ceil(column_features / setup.mpu.tp.size)
+            columns = range(setup.mpu.tp.index * width, (setup.mpu.tp.index + 1) * width)
+        self._masks = DropoutMasks(name, probability, columns, setup.mpu.device)
+        self.scale = self._masks.scale
+
+    def mask(self, context: Context) -> DropoutMask | None:
+        """For a compiled function that fuses the dropout with its neighbours. None means that nothing is dropped."""
+        if not context.training or self._masks.probability == 0:
+            return None
+        keys = dropout_keys(context, self._setup).tokens.flatten()
+        return self._masks.mask(keys if self._has_all_tokens else self._activations.local_tokens(keys))
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        mask = self.mask(context)
+        if mask and x.shape != (len(mask.tokens), len(mask.columns)):
+            raise UserError(
+                f"Dropout {self._masks.name} takes {(len(mask.tokens), len(mask.columns))} on this rank, not "
+                f"{tuple(x.shape)}; after a column-parallel layer, give its outputs as column_features"
+            )
+        return pointwise.dropout(x, mask, self.scale)
