@@ -24,7 +24,7 @@ from benchmarks.profile_step import profile_step
 from benchmarks.turns import gpus_are_exclusive
 from benchmarks.workloads import SHAPES, Workload
 from megalite.cluster.device import has_gpus
-from megalite.cluster.doctor import facts_of
+from megalite.cluster.doctor import system_info
 from megalite.cluster.launch import LocalRanks
 from megalite.config.parallel import ComputeConfig
 from megalite.core.kernels.backends import Kernels
@@ -139,7 +139,7 @@ def profile_result(workload: Workload, *, on_gpu: bool) -> Result:
 
 
 def _describe_machine(mpu: MPU) -> dict[str, str]:
-    return {"interpreter": sys.executable} | facts_of(Kernels(ComputeConfig(bf16=True, no_compile=True), mpu.device))
+    return {"interpreter": sys.executable} | system_info(Kernels(ComputeConfig(bf16=True, no_compile=True), mpu.device))
 
 
 def _in_own_process(function: Callable[[MPU], Any], *, on_gpu: bool) -> Any:

@@ -16,10 +16,10 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import torch
+from torch.distributed import FileStore
 
 from benchmarks.workloads import MegaliteStep, Step, Workload
 from megalite.cluster.device import open_gpu
-from megalite.cluster.rendezvous import file_store
 from megalite.config.job import Config
 from megalite.core.kernels.backends import keep_freed_memory
 from megalite.core.layout import layout_of
@@ -86,7 +86,7 @@ def _serve(pipe: Connection, side: Side, workload: Workload, rank: int, threads:
         keep_freed_memory()
     config, on_gpu = workload.config(side.flags), torch.cuda.is_available()
     device = open_gpu(rank) if on_gpu else torch.device("cpu")
-    with connect(layout_of(config), rank, device, timedelta(minutes=30), file_store(meeting, workload.ranks)) as mpu:
+    with connect(layout_of(config), rank, device, timedelta(minutes=30), FileStore(meeting, workload.ranks)) as mpu:
         with contextlib.redirect_stdout(io.StringIO()):
             step = side.make(workload, config, mpu)
         while pipe.recv():

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from megalite import launcher_env
-from megalite.launcher_env import under_launcher  # noqa: F401  # SHIM
 from megalite.streams import flush_or_discard, open_closed_streams
 
 Report = Callable[[str], None]  # logs one line for the user
@@ -30,9 +29,6 @@ def error_message(error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
     return str(error)
-
-
-describe = explain = error_message  # SHIM
 
 
 def some_of(names: Sequence[str], most: int = 3) -> str:

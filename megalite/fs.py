@@ -21,7 +21,7 @@ from typing import Any, BinaryIO, Self, TypeVar
 
 import numpy as np
 
-from megalite.errors import UserError, explain
+from megalite.errors import UserError, error_message
 
 Result = TypeVar("Result")
 
@@ -75,7 +75,7 @@ def retry_until_visible(action: Callable[[], Result], folder: Path) -> Result:
             raise
         except (FileNotFoundError, UserError) as error:
             if time.monotonic() > deadline:
-                raise UserError(f"{explain(error)} on this node; all ranks must see {folder}") from error
+                raise UserError(f"{error_message(error)} on this node; all ranks must see {folder}") from error
         time.sleep(0.1)
         refresh_folder(folder)
 
@@ -242,11 +242,3 @@ def map_file(path: Path) -> np.ndarray:
     mapping = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(mapping, _libc.munmap, address, size).atexit = False  # a thread may read until the very end
     return np.frombuffer(memoryview(mapping).toreadonly(), np.uint8)
-
-
-retrying = retry_io  # SHIM
-refresh = refresh_folder  # SHIM
-sync = fsync  # SHIM
-Staging = AtomicWrite  # SHIM
-handling = signal_handler  # SHIM
-terminating_like_ctrl_c = sigterm_as_interrupt  # SHIM

@@ -1,9 +1,12 @@
+import tarfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
-from megalite.data.indexed_dataset import write_dataset
+from tests.support.data import write_dataset
 from tests.support.jobs import GPT2, LLAMA, Job
 from tests.support.reading import counting_corpus
 
@@ -46,3 +49,17 @@ def process_group(monkeypatch):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
+
+
+@pytest.fixture(scope="session")
+def megatron_runs(tmp_path_factory):
+    """Runs of Megatron-LM 0.16.1, read-only. Each has its flags, its whole log and its checkpoint of iteration 4."""
+    root = tmp_path_factory.mktemp("megatron")
+    with tarfile.open(Path(__file__).parent / "checkpoint" / "megatron_runs.tar.xz") as archive:
+        archive.extractall(root, filter="data")
+    paths = [root, *root.rglob("*")]
+    for path in paths:
+        path.chmod(0o555 if path.is_dir() else 0o444)
+    yield root
+    for path in paths:
+        path.chmod(0o755)

@@ -95,6 +95,8 @@ def check_config(
         report("warning: the checkpoint was trained with another tokenizer")
 
     batch = run.flags.get("global_batch_size")
+    if run.origin == "megatron" and run.flags.get("step_batch_size_schedule") and config.run.step_batch_size_schedule:
+        return  # beside a schedule, Megatron stores micro-batch x DP as its global batch
     if resumes and batch and batch != config.global_batch_size:
         if config.run.global_batch_size is None and config.run.step_batch_size_schedule is None:
             raise UserError(  # no flag asks for the change: it comes from the layout
@@ -143,7 +145,7 @@ def changed_joined_samples(config: Config, run: RunMetadata) -> str | None:
     """Describe a change of micro-batch x DP, which changes the loss of an objective that spans the DP group."""
     if run.origin != "megalite":
         return None
-    stored_dp_size = run.flags["world_size"] // build(ParallelConfig, run.flags).model_ranks
+    stored_dp_size = run.flags["world_size"] // build(ParallelConfig, run.flags).model_parallel_size
     before = run.flags["micro_batch_size"] * stored_dp_size
     now = config.run.micro_batch_size * config.data_parallel_size
     if before == now:

@@ -18,7 +18,7 @@ from typing import NamedTuple, Self
 
 from megalite.checkpoint.format import INDEX, MANIFEST, TOKENIZER_FOLDER, RunMetadata, detect_corruption, read_manifest
 from megalite.config.training import CheckpointConfig
-from megalite.errors import CorruptCheckpointError, Report, UserError, describe
+from megalite.errors import CorruptCheckpointError, Report, UserError, error_message
 from megalite.fs import exists, fsync, is_folder, list_folder, retry_io, sync_folder, transient_cause, write_synced
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -142,7 +142,7 @@ def check_file_system(root: Path) -> None:
     try:
         retry_io(lambda: _probe_file_system(root), root)
     except OSError as error:
-        raise UserError(f"--save {root} is not a folder that can be written ({describe(error)})") from error
+        raise UserError(f"--save {root} is not a folder that can be written ({error_message(error)})") from error
 
 
 def _probe_file_system(root: Path) -> None:

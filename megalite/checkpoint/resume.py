@@ -287,7 +287,7 @@ def _inherited_flags(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[s
 
 def _inherit_flags_after_fallback(config: Config, checkpoint: Checkpoint) -> Config:
     """Replace the flags that came from a damaged checkpoint. The layout stays, since the process groups exist."""
-    given = {name: value for name, value in config.flags().items() if name in config.given}
+    given = {name: value for name, value in config.builtin_flags().items() if name in config.given}
     stored = _inherited_flags(checkpoint, given)
     config = config.with_flags(**{name: value for name, value in stored.items() if name not in _LAYOUT_FLAGS})
     refuse(list(layout_problems(config)))

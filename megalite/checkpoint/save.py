@@ -31,7 +31,7 @@ from megalite.core.sharding import Box
 from megalite.core.train_state import TrainState
 from megalite.core.zero.offload import pinned_zeros
 from megalite.core.zero.store import ParameterStore
-from megalite.errors import PeerError, Report, UserError, describe
+from megalite.errors import PeerError, Report, UserError, error_message
 from megalite.fs import VISIBILITY_SECONDS, refresh_folder, retry_io, retry_until_visible
 
 _LOST_RANK_SECONDS = 5  # a rank that has died either has left its done marker already, or never will
@@ -61,7 +61,7 @@ class CheckpointSaver:
     def busy(self) -> bool:
         return self._in_flight is not None
 
-    def claim(self) -> WriterLease:
+    def acquire_lease(self) -> WriterLease:
         """Acquire the writer lease of --save, unless this job has it, and check that all ranks see the folder."""
         if self._lease is None:
             assert self._flags.save is not None
@@ -86,7 +86,7 @@ class CheckpointSaver:
     ) -> None:
         """Start a save; without --async-save, finish it too. The last three arguments are fields of `RunMetadata`."""
         self.finish()
-        lease = self.claim()
+        lease = self.acquire_lease()
         self._store.check_replicas(progress.iteration)
         job = self._job
         run = RunMetadata(
@@ -157,7 +157,7 @@ class CheckpointSaver:
             try:
                 lease.remove(path)
             except OSError as error:
-                self._warnings.append(f"warning: cannot remove {path} ({describe(error)})")
+                self._warnings.append(f"warning: cannot remove {path} ({error_message(error)})")
 
 
 class Snapshot:
@@ -323,6 +323,3 @@ def save_full_tensors(
     write_manifest(folder, run, ["weight"], shapes, written)
     lease.commit(run.progress.iteration)
     lease.release()
-
-
-owned_parts = functools.partial(local_chunks, owned_only=True)  # SHIM

@@ -16,7 +16,7 @@ from megalite.checkpoint.format import TOKENIZER_FOLDER, Checkpoint
 from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build
 from megalite.core.comm import Group, all_ranks_or_raise
-from megalite.data.tokenizer import build_tokenizer, tokenizer_files, with_files_in
+from megalite.data.tokenizer import build_tokenizer, with_files_in
 from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import CorruptCheckpointError
 from megalite.fs import list_folder, retry_io, sync_folder, write_synced
@@ -105,7 +105,8 @@ def _read_tokenizer(config: TokenizerConfig, checkpoint: Checkpoint | None) -> t
         paths = [getattr(config, name) for name in _PATH_FLAGS]
         if same_flags and any(path and not Path(path).exists() for path in paths) and _has_intact_copy(checkpoint):
             config = with_files_in(config, checkpoint.path / TOKENIZER_FOLDER)
-    return build_tokenizer(config), tokenizer_files(config)
+    tokenizer = build_tokenizer(config)
+    return tokenizer, tokenizer.read_files()
 
 
 def _broadcast_bytes(content: bytes | None, size: int, world: Group) -> bytes:

@@ -12,7 +12,6 @@ import torch
 
 from megalite import launcher_env
 from megalite.errors import UserError
-from megalite.launcher_env import local_rank  # noqa: F401  # SHIM
 
 _CPU_HINT = 'set CUDA_VISIBLE_DEVICES="" to run on the CPU'
 _DEVICE_FILES = Path("/dev")

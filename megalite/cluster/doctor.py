@@ -64,9 +64,6 @@ def system_info(kernels: Kernels) -> dict[str, str]:
     return info
 
 
-facts_of = system_info  # SHIM
-
-
 def format_doctor_report(results: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     """Yield the report's lines. `results` has each rank's "host", "info" and "speeds"."""
     for name, value in results[0]["info"].items():

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from megalite.config.command_line import split_phrases
+from megalite.config.flags import split_arguments
 from megalite.errors import UserError
 from megalite.launcher_env import LAUNCHER_VARIABLE
 
@@ -39,7 +39,7 @@ def adopt_launcher(argv: Sequence[str] = ()) -> bool:
 
     Call this before importing torch, which reads OMP_NUM_THREADS.
     """
-    values = [" ".join(flag.values) for flag in split_phrases(argv) if flag.name in LOCAL_RANK_FLAGS]
+    values = [" ".join(flag.values) for flag in split_arguments(argv) if flag.name in LOCAL_RANK_FLAGS]
     # Some scripts pass -1 for none. The parser reports a malformed value.
     has_flag = bool(values) and values[-1].isdecimal()
     if has_flag:

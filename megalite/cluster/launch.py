@@ -76,7 +76,7 @@ def initialize(
             tensor_parallel_mode=tensor_parallel_mode,
             sequence_parallel=sequence_parallel,
         )
-        rows, columns = parallel.grid
+        rows, columns = parallel.tp_grid
         layout = Layout(
             dp=world_size // tp_size, row=rows, tp=columns, activation_sharding=parallel.activation_sharding
         )

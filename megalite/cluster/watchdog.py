@@ -57,9 +57,6 @@ def watch_for_hangs(mpu: MPU, store: Store, timeout: float, *, may_idle: bool) -
     watchdog.stop(failed=False)
 
 
-watched = watch_for_hangs  # SHIM
-
-
 class _Watchdog(threading.Thread):
     """The store may be frozen along with rank 0. So only this thread uses it, and nobody waits long for this thread."""
 

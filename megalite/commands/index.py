@@ -21,11 +21,11 @@ def main(argv: Sequence[str]) -> None:
     # Imported late, so that --help and flag errors come at once.
     from megalite.checkpoint.resume import find_resume_source, resolve_job
     from megalite.data.builder import build_indices
-    from megalite.fs import terminating_like_ctrl_c
+    from megalite.fs import sigterm_as_interrupt
     from megalite.streams import print_line
 
     source = find_resume_source(config.checkpoint, warn=print_line)
     job = resolve_job(config, source, print_line, own_data=False)
     assert job.tokenizer is not None
-    with terminating_like_ctrl_c():
+    with sigterm_as_interrupt():
         build_indices(job.config, job.tokenizer, job.vocab_size, job.resumed, print_line)

@@ -13,7 +13,7 @@ def main(argv: Sequence[str]) -> None:
 
     # Imported late, so that --help and flag errors come at once.
     from megalite.data.indexed_dataset import merge_datasets
-    from megalite.fs import terminating_like_ctrl_c
+    from megalite.fs import sigterm_as_interrupt
 
-    with terminating_like_ctrl_c():
+    with sigterm_as_interrupt():
         merge_datasets(config, print)

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megalite.commands.pretrain import stored_flags
-from megalite.config.command_line import split_phrases
-from megalite.config.flags import FlagParser, build, describe_missing, flag, refuse
-from megalite.config.foreign import sort_flags, table
-from megalite.config.job import TOPICS, Config
+from megalite.config.flags import FlagParser, build, describe_missing, flag, refuse, split_arguments
+from megalite.config.job import SECTIONS, Config
+from megalite.config.parsing import scan_job_flags
 from megalite.errors import UserError
 from megalite.planner.choices import STAGE_FLAGS, Choices
 from megalite.planner.cluster import Cluster, ClusterConfig
@@ -27,15 +26,14 @@ class OutputConfig:
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = FlagParser("megalite plan", _DESCRIPTION, [ClusterConfig, OutputConfig, *TOPICS.values()])
-    line = sort_flags(argv, parser.names)
-    reading = parser.scan(line.own, also_known=[*table().rows, *table().spellings])
-    refuse([*line.problems, *line.bad_values.values(), *reading.problems, *reading.unusable.values()])
+    parser = FlagParser("megalite plan", _DESCRIPTION, [ClusterConfig, OutputConfig, *SECTIONS.values()])
+    reading, _ = scan_job_flags(parser, argv)
+    refuse([*reading.problems, *reading.unusable.values()])
     given = reading.given | dict(stored_flags(reading.given))
     values = {"micro_batch_size": 1, "lr": 1.0} | given  # which a job needs and a plan does not
     sizes = ["world_size", *["global_batch_size"] * ("step_batch_size_schedule" not in given)]
     refuse(describe_missing([*parser.missing(values), *(name for name in sizes if name not in given)]))
-    config = Config(**{name: build(topic, values) for name, topic in TOPICS.items()}, world_size=given["world_size"])
+    config = Config(**{name: build(topic, values) for name, topic in SECTIONS.items()}, world_size=given["world_size"])
     free_stage = given.keys().isdisjoint(STAGE_FLAGS.split())  # then the planner takes one that the other flags need
     parallel = dataclasses.replace(config.parallel, zero_stage=3) if free_stage else config.parallel
     refuse([*config.model.problems(), *config.compute.problems(), *parallel.problems()])
@@ -64,7 +62,7 @@ def main(argv: Sequence[str]) -> None:
         Path(output.timeline).write_text(draw_timeline(plans[0].prediction))
         print(f"\nThe timeline of the first is in {output.timeline}")
     ours = {"world_size", "gpu_type", *vars(output), *vars(ClusterConfig())}
-    job = (x for x in split_phrases(argv) if x.name not in parser.fields or parser.fields[x.name].name not in ours)
+    job = (x for x in split_arguments(argv) if x.name not in parser.fields or parser.fields[x.name].name not in ours)
     print(f"\nThe flags of the first, for {config.world_size:,} ranks:")
     print(shlex.join([*(word for phrase in job for word in phrase.words), *flag_words(plans[0].choice)]))
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from megalite import launcher_env
 from megalite.cluster.env import LOCAL_RANK_FLAGS, adopt_launcher
 from megalite.cluster.signals import RequestMonitor
 from megalite.config.flags import ExtraFlags
@@ -48,7 +48,7 @@ def pretrain(
 
             verify(config, recipe)
         else:
-            requests = RequestMonitor(config, first=int(os.environ.get("RANK", 0)) == 0)
+            requests = RequestMonitor(config, first=launcher_env.rank() == 0)
             with requests.surviving_log_errors(), requests.catching_exit_signal():
                 from megalite.cluster.launch import launch
                 from megalite.training.loop import train

@@ -42,7 +42,7 @@ class DataConfig(Section):
     per_split_data_args_path: str | None = flag(None, "JSON file with such values under train, valid and test")
     mock_data: bool = flag(False, "train on generated tokens")
     data_cache_path: str | None = flag(None, "folder for cached sample indices", resume="free")
-    no_mmap_bin_files: bool = flag(False, "always so: .bin and .idx are read by pread", resume="free", replaceable=True)
+    no_mmap_bin_files: bool = flag(False, "always so: .bin and .idx are read by pread", resume="free")
     mid_level_dataset_surplus: float = flag(0.005, "fraction of spare samples for each corpus of a blend", at_least=0)
     dataloader_type: str = flag("single", "cyclic reshuffles the samples, and repeats", choices=("single", "cyclic"))
     no_data_sharding: bool = flag(False, "shuffle all samples together, not each DP rank's shard", needs=_CYCLIC)
@@ -81,7 +81,7 @@ class DataConfig(Section):
         if len(sources) > 1:
             yield f"{' and '.join(sources)} exclude each other"
         if (per_split or self.per_split_data_args_path) and self.split is not None:
-            yield f"--split cuts only --data-path; leave it out with {sources[-1]}"
+            yield f"--split divides only --data-path; leave it out with {sources[-1]}"
         for name in ("data_path", *PER_SPLIT_PATHS):
             try:
                 parse_blend(getattr(self, name))
@@ -137,15 +137,14 @@ class TokenizerConfig(Section):
     null_tokenizer_eod_id: int | None = flag(None, "NullTokenizer's end-of-document (EOD) id", at_least=0)
     null_tokenizer_pad_id: int = flag(-1, "NullTokenizer's id with no loss; -1 for none", at_least=-1, resume="listed")
     null_tokenizer_stop_ids: tuple[int, ...] = flag(
-        (), "NullTokenizer's other ids that end generation", at_least=0, resume="free", replaceable=True
+        (), "NullTokenizer's other ids that end generation", at_least=0, resume="free"
     )
-    legacy_tokenizer: bool = flag(False, "tokenize as Megatron did up to 0.14", resume="listed", replaceable=True)
+    legacy_tokenizer: bool = flag(False, "tokenize as Megatron did up to 0.14", resume="listed")
     vocab_extra_ids: int = flag(
         0,
         "<extra_id_N> tokens that the legacy SentencePieceTokenizer adds",
         at_least=0,
         needs=_LEGACY,
-        replaceable=True,
     )
     tiktoken_pattern: str | None = flag(None, "TikTokenizer's split regex (v2)", choices=("v1", "v2"), resume="listed")
     tiktoken_num_special_tokens: int = flag(1000, "ids that TikTokenizer reserves for special tokens", at_least=1)

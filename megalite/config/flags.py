@@ -66,14 +66,12 @@ def flag(
     aliases: Sequence[str] = (),
     needs: Requirement | Sequence[Requirement] = (),
     resume: OnResume | None = None,
-    replaceable: bool = False,  # SHIM
 ) -> Any:
     """Declare a flag. The field's annotation gives its arity: `bool` is a switch, and a tuple takes several values."""
     if isinstance(needs, Requirement):
         needs = [needs]
     metadata: dict[str, Any] = {"help": help, "choices": choices, "aliases": aliases, "needs": needs, "resume": resume}
     bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
-    metadata |= {"replaceable": replaceable}  # SHIM
     return dataclasses.field(default=default, metadata=metadata | bounds)
 
 

@@ -50,7 +50,7 @@ class Config:
 
     @property
     def data_parallel_size(self) -> int:
-        return self.world_size // self.parallel.model_ranks
+        return self.world_size // self.parallel.model_parallel_size
 
     @property
     def pipeline_shape(self) -> Pipeline:
@@ -63,7 +63,7 @@ class Config:
         if not self.model.num_experts:
             return 1, 1
         ep = parallel.expert_model_parallel_size
-        ranks_per_expert = self.world_size // (parallel.pipeline_model_parallel_size * parallel.instances * ep)
+        ranks_per_expert = self.world_size // (parallel.pipeline_model_parallel_size * parallel.dp_replicate_size * ep)
         default_etp = math.gcd(parallel.tensor_model_parallel_size, ranks_per_expert, self.model.expert_size)
         return ep, parallel.expert_tensor_parallel_size or default_etp
 
@@ -163,6 +163,3 @@ def _stable_json(value: object) -> object:
 SECTIONS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is_dataclass(f.type)}
 FIELDS = {field.name: field for section in SECTIONS.values() for field in dataclasses.fields(section)}
 _SECTION_OF = {field.name: name for name, section in SECTIONS.items() for field in dataclasses.fields(section)}
-
-TOPICS = SECTIONS  # SHIM
-FLAG_FIELDS = list(FIELDS.values())  # SHIM

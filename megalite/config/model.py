@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from megalite.config.flags import REQUIRED, flag, flag_name
+from megalite.config.flags import REQUIRED, Requirement, Section, flag, flag_name
 from megalite.config.layer_spec import AttentionSpec, LayerSpec, MLPSpec, MoESpec, RopeSpec
 
 # Flags that select layers, by a list such as [0]*2+[1]*10 or by a period. Each says which layers a period selects.
@@ -16,9 +16,17 @@ LAYER_PATTERNS: dict[str, Callable[[int, int], bool]] = {
 }
 _LONGEST_PATTERN = 10_000
 
+_ROPE = Requirement("rotary positions", lambda c: c.model.positions == "rope")
+_AUX_LOSS_COEFF = Requirement(
+    "--moe-aux-loss-coeff", lambda c: c.model.has_balancing_loss or c.model.moe_router_load_balancing_type == ("none",)
+)
+_BALANCING_TYPE = Requirement(
+    "a --moe-router-load-balancing-type", lambda c: c.model.has_balancing_loss or not any(c.model.moe_aux_loss_coeff)
+)
+
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+class ModelConfig(Section):
     """Model."""
 
     num_layers: int = flag(REQUIRED, "transformer blocks", at_least=1)
@@ -29,7 +37,13 @@ class ModelConfig:
     )
     kv_channels: int | None = flag(None, "width of a head (hidden / heads)", at_least=1, resume="checked")
     group_query_attention: bool = flag(False, "GQA: share keys and values between query heads", resume="checked")
-    num_query_groups: int = flag(1, "key and value heads, with --group-query-attention", at_least=1, resume="checked")
+    num_query_groups: int = flag(
+        1,
+        "key and value heads, with --group-query-attention",
+        at_least=1,
+        resume="checked",
+        needs=Requirement("--group-query-attention", lambda c: c.model.group_query_attention),
+    )
     max_position_embeddings: int | None = flag(
         None, "longest sequence; required for learned positions", at_least=1, resume="checked"
     )
@@ -40,19 +54,32 @@ class ModelConfig:
     no_position_embedding: bool = flag(
         False, "accepted beside rotary positions, where it says nothing more", resume="free"
     )
-    rotary_base: float = flag(10000.0, "base of the rotary frequencies", above=0, resume="checked")
-    rotary_percent: float = flag(1.0, "fraction of a head's channels that rotate", above=0, at_most=1)
-    rotary_interleaved: bool = flag(False, "rotate neighbouring channels together, not channel i with i + half")
-    use_rope_scaling: bool = flag(False, "scale the low rotary frequencies, as Llama 3 does", resume="checked")
-    rope_scaling_factor: float = flag(8.0, "factor of --use-rope-scaling", above=0, resume="checked")
+    rotary_base: float = flag(10000.0, "base of the rotary frequencies", above=0, resume="checked", needs=_ROPE)
+    rotary_percent: float = flag(1.0, "fraction of a head's channels that rotate", above=0, at_most=1, needs=_ROPE)
+    rotary_interleaved: bool = flag(
+        False, "rotate neighbouring channels together, not channel i with i + half", needs=_ROPE
+    )
+    use_rope_scaling: bool = flag(
+        False, "scale the low rotary frequencies, as Llama 3 does", resume="checked", needs=_ROPE
+    )
+    rope_scaling_factor: float = flag(
+        8.0,
+        "factor of --use-rope-scaling",
+        above=0,
+        resume="checked",
+        needs=Requirement("--use-rope-scaling", lambda c: c.model.use_rope_scaling),
+    )
     rotary_seq_len_interpolation_factor: float | None = flag(
-        None, "divides the rotary positions", above=0, resume="checked"
+        None, "divides the rotary positions", above=0, resume="checked", needs=_ROPE
     )
     window_size: str | None = flag(
         None, "sliding window: N,0 lets a token attend to itself and the N before it", resume="checked"
     )
     window_attn_skip_freq: str | None = flag(
-        None, "N leaves every Nth layer without a window; or a list, 1 for one", resume="checked"
+        None,
+        "N leaves every Nth layer without a window; or a list, 1 for one",
+        resume="checked",
+        needs=Requirement("--window-size", lambda c: c.model.window_size),
     )
     normalization: str = flag("LayerNorm", "kind of norm", choices=("LayerNorm", "RMSNorm"))
     norm_epsilon: float = flag(1e-5, "added to the variance in norms", above=0, resume="checked")
@@ -84,17 +111,30 @@ class ModelConfig:
     moe_shared_expert_intermediate_size: int | None = flag(
         None, "width of the shared expert, which every token passes", at_least=1
     )
-    moe_shared_expert_gate: bool = flag(False, "weigh the shared expert by a learned sigmoid")
+    moe_shared_expert_gate: bool = flag(
+        False,
+        "weigh the shared expert by a learned sigmoid",
+        needs=Requirement("a shared expert", lambda c: c.model.moe_shared_expert_intermediate_size),
+    )
     moe_router_score_function: str = flag(
         "softmax", "from logits to scores", choices=("softmax", "sigmoid"), resume="checked"
     )
     moe_router_pre_softmax: bool = flag(
-        False, "take the softmax over all experts, not over the chosen ones", resume="checked"
+        False,
+        "take the softmax over all experts, not over the chosen ones",
+        resume="checked",
+        needs=Requirement("softmax scores", lambda c: c.model.moe_router_score_function == "softmax"),
     )
     moe_router_topk_scaling_factor: float | None = flag(
         None, "multiplies the chosen experts' weights", above=0, resume="checked"
     )
-    moe_router_num_groups: int | None = flag(None, "groups into which the experts fall", at_least=1, resume="checked")
+    moe_router_num_groups: int | None = flag(
+        None,
+        "groups into which the experts fall",
+        at_least=1,
+        resume="checked",
+        needs=Requirement("--moe-router-group-topk", lambda c: c.model.moe_router_group_topk),
+    )
     moe_router_group_topk: int | None = flag(
         None, "groups from which a token's experts may come", at_least=1, resume="checked"
     )
@@ -102,11 +142,19 @@ class ModelConfig:
         ("aux_loss",),
         "balance each microbatch (aux_loss), each sequence (seq_aux_loss), both or neither",
         choices=("aux_loss", "seq_aux_loss", "none"),
+        needs=_AUX_LOSS_COEFF,
     )
-    moe_aux_loss_coeff: tuple[float, ...] = flag((0.0,), "weight of each balancing loss", at_least=0)
+    moe_aux_loss_coeff: tuple[float, ...] = flag(
+        (0.0,), "weight of each balancing loss", at_least=0, needs=_BALANCING_TYPE
+    )
     moe_z_loss_coeff: float | None = flag(None, "weight of the router logits' squared log-sum-exp", at_least=0)
     moe_router_enable_expert_bias: bool = flag(False, "auxiliary-loss-free balancing, by a bias on the routing scores")
-    moe_router_bias_update_rate: float = flag(1e-3, "by how much that bias moves in a step", at_least=0)
+    moe_router_bias_update_rate: float = flag(
+        1e-3,
+        "by how much that bias moves in a step",
+        at_least=0,
+        needs=Requirement("--moe-router-enable-expert-bias", lambda c: c.model.moe_router_enable_expert_bias),
+    )
 
     @property
     def ffn_size(self) -> int:
@@ -152,6 +200,10 @@ class ModelConfig:
             "z_loss": self.moe_z_loss_coeff,
         }
         return {name: weight for name, weight in weights.items() if weight}
+
+    @property
+    def has_balancing_loss(self) -> bool:
+        return bool(self.router_losses.keys() - {"z_loss"})
 
     @property
     def rope(self) -> RopeSpec | None:

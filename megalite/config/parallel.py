@@ -82,17 +82,15 @@ class ParallelConfig(Section):
         None, "steps between comparisons of all replicas of each weight (only before saves)", at_least=1
     )
     distributed_timeout_minutes: float = flag(10.0, "longest wait for another rank", above=0)
-    distributed_backend: str | None = flag(
-        None, "only checked: GPUs use nccl, and CPUs gloo", choices=("nccl", "gloo"), replaceable=True
-    )
+    distributed_backend: str | None = flag(None, "only checked: GPUs use nccl, and CPUs gloo", choices=("nccl", "gloo"))
 
     @property
-    def model_ranks(self) -> int:
+    def model_parallel_size(self) -> int:
         """TP x CP x PP: the number of ranks that work on one microbatch."""
         return self.tensor_model_parallel_size * self.context_parallel_size * self.pipeline_model_parallel_size
 
     @property
-    def instances(self) -> int:
+    def dp_replicate_size(self) -> int:
         """The number of HSDP replicas."""
         return self.num_distributed_optimizer_instances if self.sharding_stage else 1
 
@@ -108,7 +106,7 @@ class ParallelConfig(Section):
         return 1 if self.use_distributed_optimizer else 0
 
     @property
-    def grid(self) -> tuple[int, int]:
+    def tp_grid(self) -> tuple[int, int]:
         """The TP group as (rows, columns). Rows shard the batch and columns the heads. 1D TP has one row."""
         size = self.tensor_model_parallel_size
         max_rows = math.isqrt(size) if self.tensor_parallel_mode == "2d" else 1
@@ -151,7 +149,6 @@ class ComputeConfig(Section):
         "on a GPU, run fp32 matmuls in TF32, the routers' too",
         needs=_NOT_FP64,
         resume="listed",
-        replaceable=True,
     )
     no_compile: bool = flag(False, "run norms, activations, dropout, RoPE and the loss without torch.compile")
     use_flash_attn: bool = flag(False, "expect the flash-attn package, and say so if it cannot be used", needs=_FLASH)
@@ -160,10 +157,10 @@ class ComputeConfig(Section):
         "auto prefers flash-attn; flash also rules out cuDNN; fused is torch's SDPA; unfused and local are matmuls",
         choices=("auto", "flash", "fused", "unfused", "local"),
     )
-    no_gradient_accumulation_fusion: bool = flag(False, "do not fuse wgrad with its accumulation", replaceable=True)
-    no_persist_layer_norm: bool = flag(False, "do not use apex's fused norms", replaceable=True)
-    no_moe_grouped_gemm: bool = flag(False, "run one GEMM per expert, no grouped one", needs=EXPERTS, replaceable=True)
-    no_fused_adam: bool = flag(False, "do not use apex's or torch's fused Adam", needs=ADAM, replaceable=True)
+    no_gradient_accumulation_fusion: bool = flag(False, "do not fuse wgrad with its accumulation")
+    no_persist_layer_norm: bool = flag(False, "do not use apex's fused norms")
+    no_moe_grouped_gemm: bool = flag(False, "run one GEMM per expert, no grouped one", needs=EXPERTS)
+    no_fused_adam: bool = flag(False, "do not use apex's or torch's fused Adam", needs=ADAM)
     deterministic_mode: bool = flag(
         False, "on a GPU: bitwise repeatable runs, and layout-independent attention dropout"
     )

@@ -1,10 +1,10 @@
 """From the command line of a training job to a validated `Config`."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from megalite import launcher_env
 from megalite.config.flags import (
     REQUIRED,
     ExtraFlags,
@@ -47,7 +47,7 @@ def parse_job(
     if "--tf32" in parser.script_names:
         values["tf32"] = None  # leave torch's setting to the script
     missing = parser.missing({*values, *parsed.unusable})
-    world_size = world_size or int(os.environ.get("WORLD_SIZE", 0))
+    world_size = world_size or launcher_env.world_size(default=0)
 
     # The rules need a value for every flag. Where one is bad or missing, try several, and report a rule only if none of
     # them makes a difference to it.

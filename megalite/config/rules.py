@@ -36,7 +36,7 @@ def layout_problems(config: Config) -> Iterator[str]:
 def _tensor_parallel_problems(config: Config) -> Iterator[str]:
     model = config.model
     parallel = config.parallel
-    rows, columns = parallel.grid
+    rows, columns = parallel.tp_grid
     sharded = [  # (what is sharded, its size, the number of shards)
         ("--num-attention-heads", model.num_attention_heads, columns),
         ("--ffn-hidden-size", model.ffn_size, columns),
@@ -86,25 +86,25 @@ def _expert_parallel_problems(config: Config) -> Iterator[str]:
         yield f"--expert-model-parallel-size {ep} does not divide --num-experts {model.num_experts}"
     if model.expert_size % etp:
         yield f"--expert-tensor-parallel-size {etp} does not divide --moe-ffn-hidden-size {model.expert_size}"
-    ranks = config.world_size // (parallel.pipeline_model_parallel_size * parallel.instances)
+    ranks = config.world_size // (parallel.pipeline_model_parallel_size * parallel.dp_replicate_size)
     if ranks % (ep * (parallel.expert_tensor_parallel_size or 1)):
         divisor = f"--expert-model-parallel-size {ep}"
         if parallel.expert_tensor_parallel_size:
             divisor += f" x --expert-tensor-parallel-size {etp}"
-        where = "an optimizer instance" if parallel.instances > 1 else "a pipeline stage"
+        where = "an optimizer instance" if parallel.dp_replicate_size > 1 else "a pipeline stage"
         yield f"{divisor} does not divide the {ranks} ranks of {where}"
 
 
 def _data_parallel_problems(config: Config) -> Iterator[str]:
     parallel = config.parallel
     run = config.run
-    if config.world_size % parallel.model_ranks:
+    if config.world_size % parallel.model_parallel_size:
         divisor = f"--tensor-model-parallel-size {parallel.tensor_model_parallel_size}"
         divisor += f" x --pipeline-model-parallel-size {parallel.pipeline_model_parallel_size}"
         if parallel.context_parallel_size > 1:
             divisor += f" x --context-parallel-size {parallel.context_parallel_size}"
         advice = "give as --world-size" if config.verify.verify_layout or run.dry_run else "have torchrun start"
-        advice += f" a multiple of {parallel.model_ranks}"
+        advice += f" a multiple of {parallel.model_parallel_size}"
         yield f"{divisor} does not divide the number of ranks, {config.world_size}; {advice}"
         return
 
@@ -139,7 +139,6 @@ def unmet_requirements(config: Config, field_names: Collection[str]) -> dict[str
         if name not in field_names:
             continue
         requirements = list(field.metadata["needs"])
-        requirements += _MODEL_NEEDS.get(name, [])  # SHIM
         if name.startswith("moe_"):
             requirements.insert(0, EXPERTS)
         if hasattr(config.pipeline, name):
@@ -148,38 +147,3 @@ def unmet_requirements(config: Config, field_names: Collection[str]) -> dict[str
             if not requirement.is_met(config):
                 unmet.setdefault(name, requirement.description)
     return unmet
-
-
-idle_flags = unmet_requirements  # SHIM
-
-
-# SHIM from here to the end: each entry belongs in its field's `needs=` in model.py.
-def _balances(config: Config) -> bool:
-    return bool(config.model.router_losses.keys() - {"z_loss"})
-
-
-_ROPE = Requirement("rotary positions", lambda c: c.model.positions == "rope")
-_MODEL_NEEDS = {
-    "num_query_groups": [Requirement("--group-query-attention", lambda c: c.model.group_query_attention)],
-    "rotary_base": [_ROPE],
-    "rotary_percent": [_ROPE],
-    "rotary_interleaved": [_ROPE],
-    "use_rope_scaling": [_ROPE],
-    "rotary_seq_len_interpolation_factor": [_ROPE],
-    "rope_scaling_factor": [Requirement("--use-rope-scaling", lambda c: c.model.use_rope_scaling)],
-    "window_attn_skip_freq": [Requirement("--window-size", lambda c: c.model.window_size)],
-    "moe_shared_expert_gate": [Requirement("a shared expert", lambda c: c.model.moe_shared_expert_intermediate_size)],
-    "moe_router_pre_softmax": [Requirement("softmax scores", lambda c: c.model.moe_router_score_function == "softmax")],
-    "moe_router_num_groups": [Requirement("--moe-router-group-topk", lambda c: c.model.moe_router_group_topk)],
-    "moe_router_load_balancing_type": [
-        Requirement(
-            "--moe-aux-loss-coeff", lambda c: _balances(c) or c.model.moe_router_load_balancing_type == ("none",)
-        )
-    ],
-    "moe_aux_loss_coeff": [
-        Requirement("a --moe-router-load-balancing-type", lambda c: _balances(c) or not any(c.model.moe_aux_loss_coeff))
-    ],
-    "moe_router_bias_update_rate": [
-        Requirement("--moe-router-enable-expert-bias", lambda c: c.model.moe_router_enable_expert_bias)
-    ],
-}

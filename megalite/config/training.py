@@ -175,7 +175,7 @@ class CheckpointConfig(Section):
         aliases=("--disable-use-tokenizer-model-from-checkpoint-args",),
         needs=_CHECKPOINT_ARGS,
     )
-    allow_model_mismatch: bool = flag(False, "load a checkpoint whose model differs from this one", replaceable=True)
+    allow_model_mismatch: bool = flag(False, "load a checkpoint whose model differs from this one")
     no_save_optim: bool = flag(False, "leave optimizer state out of checkpoints", needs=_SAVE)
     no_load_optim: bool = flag(False, "resume with a fresh optimizer and learning-rate schedule")
     override_opt_param_scheduler: bool = flag(

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from megalite.core.comm_sanitizer import CommOp, CommSanitizer, Launch
 from megalite.core.timers import RangeTimer
-from megalite.errors import CorruptCheckpointError, PeerError, UserError, explain
+from megalite.errors import CorruptCheckpointError, PeerError, UserError, error_message
 
 Result = TypeVar("Result")
 
@@ -233,7 +233,7 @@ def all_ranks_or_raise(world: Group, action: Callable[[], Result]) -> list[Resul
     except (UserError, OSError) as error:
         if world.size == 1:
             raise
-        failure = (explain(error), isinstance(error, CorruptCheckpointError))
+        failure = (error_message(error), isinstance(error, CorruptCheckpointError))
 
     results, failures = zip(*world.gather_json((result, failure)), strict=True)
     failed_ranks = [rank for rank, failure in enumerate(failures) if failure]

@@ -85,7 +85,7 @@ class Layout:
 
 def layout_of(config: Config) -> Layout:
     parallel = config.parallel
-    rows, columns = parallel.grid
+    rows, columns = parallel.tp_grid
     ep, etp = config.expert_grid
     return Layout(
         pp=parallel.pipeline_model_parallel_size,
@@ -93,7 +93,7 @@ def layout_of(config: Config) -> Layout:
         cp=parallel.context_parallel_size,
         row=rows,
         tp=columns,
-        dp_replicate=parallel.instances,
+        dp_replicate=parallel.dp_replicate_size,
         ep=ep,
         etp=etp,
         activation_sharding=parallel.activation_sharding,

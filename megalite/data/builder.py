@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from megalite.config.flags import refuse
 from megalite.config.job import Config
@@ -211,11 +211,3 @@ def build_indices(
     if footprint.missing:
         raise UserError("the sample indices cannot be stored; give the job a folder for them as --data-cache-path")
     report(footprint.describe())
-
-
-class SampleBuilder(DatasetBuilder):  # SHIM: use DatasetBuilder(vocab_size, cache).build
-    def __init__(self, vocab_size: int, cache: IndexCache, progress: BuildProgress) -> None:
-        super().__init__(vocab_size, cache)
-
-    def phase(self, plan: DataPlan, phase: BlendPhase, corpora: Mapping[str, Corpus]) -> Any:
-        return self.build(plan, phase, corpora)

@@ -7,7 +7,6 @@
 from __future__ import annotations
 
 import bisect
-import os
 import time
 import zlib
 from collections import defaultdict
@@ -21,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megalite import launcher_env
 from megalite.config.batch_sizes import BatchSizes
 from megalite.config.flags import refuse
 from megalite.config.job import Config
@@ -117,7 +117,7 @@ class Collator:
         self._pad = tokenizer.pad if tokenizer else None
         self._vocab_size = vocab_size
         self._row = row
-        self._rows = config.parallel.grid[0]
+        self._rows = config.parallel.tp_grid[0]
 
     def __call__(self, items: list[Any]) -> dict[str, Tensor]:
         if isinstance(items[0], PackedSample):
@@ -303,7 +303,7 @@ def open_data(
             heartbeat.barrier()
         planned = PlannedCorpora(config, tokenizer, vocab_size, resume, report, progress=progress)
         if builds:
-            ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            ranks_on_node = launcher_env.local_world_size()
             refuse(planned.footprint().problems(ranks_on_node)[:1])
         datasets, by_corpus = planned.build()
         progress.close()

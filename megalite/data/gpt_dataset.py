@@ -93,8 +93,6 @@ class GPTDataset:
         documents = self.indices.document_index[first : last + 1].tolist()
         return documents, self.corpus.read(documents, start, end + 1)
 
-    pieces = read_documents  # SHIM
-
     def locate(self, index: int) -> tuple["GPTDataset", int]:
         """Return the `GPTDataset` that holds an item, and its index there. Chains and blends have this method too."""
         return self, index

@@ -27,7 +27,7 @@ from numpy.lib import format as npy
 
 from megalite.data.open_files import FileArray, in_chunks
 from megalite.errors import PeerError, Report, UserError, some_of
-from megalite.fs import Staging, map_file
+from megalite.fs import AtomicWrite, map_file
 
 FORMAT_VERSION = 1  # raise it whenever the same inputs would give other bytes
 ALIGNMENT = 64
@@ -219,7 +219,7 @@ def _write_entry(path: Path, arrays: Arrays, overwrite: bool, on_progress: OnPro
     if disk and disk.free < total:  # rather than fill it for everyone else first
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     checksum = zlib.crc32(path.name.encode())
-    with Staging(overwrite=overwrite) as staging:
+    with AtomicWrite(overwrite=overwrite) as staging:
         file = staging.create(path)
         for array in arrays:
             header = io.BytesIO()

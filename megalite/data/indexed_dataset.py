@@ -17,7 +17,7 @@ import os
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, reduce
@@ -31,7 +31,7 @@ from megalite.config.data import MergeConfig
 from megalite.data.open_files import CHUNK, DataFile, FileArray, OpenFiles, in_chunks
 from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import Report, UserError
-from megalite.fs import Staging
+from megalite.fs import AtomicWrite
 
 Prefix = str | os.PathLike[str]
 
@@ -203,7 +203,7 @@ def _byte_offsets(lengths: np.ndarray, dtype: np.dtype, start: int) -> tuple[np.
 class DatasetWriter:
     """Streams documents to disk, with the tables in temporary files so that memory stays flat. See `open_writers`."""
 
-    def __init__(self, prefix: Prefix, dtype: np.dtype, staging: Staging, scratch: ExitStack) -> None:
+    def __init__(self, prefix: Prefix, dtype: np.dtype, staging: AtomicWrite, scratch: ExitStack) -> None:
         self.prefix = os.fspath(prefix)
         self.dtype = dtype
         self.tokens = self.sequences = self.documents = 0
@@ -260,7 +260,7 @@ class DatasetWriter:
 def open_writers(prefixes: Sequence[Prefix], dtype: np.dtype) -> Iterator[list[DatasetWriter]]:
     """Write datasets that appear together when the block ends. After an error, earlier files are as they were."""
     try:
-        with Staging() as staging, ExitStack() as scratch:
+        with AtomicWrite() as staging, ExitStack() as scratch:
             writers = [DatasetWriter(prefix, dtype, staging, scratch) for prefix in prefixes]
             yield writers
             for writer in writers:
@@ -310,7 +310,7 @@ def write_provenance(prefix: Prefix, provenance: Provenance) -> None:
     """Call this once the dataset is in place. Until then an older record has another fingerprint, and is ignored."""
     dataset = IndexedDataset(prefix)
     content = {"version": PROVENANCE_VERSION, "content": dataset.fingerprint, **asdict(provenance)}
-    with Staging() as staging:
+    with AtomicWrite() as staging:
         file = staging.create(Path(dataset.prefix + PROVENANCE_SUFFIX))
         file.write(json.dumps(content, indent=1).encode() + b"\n")
 
@@ -379,10 +379,3 @@ def _merged_provenance(records: dict[str, Provenance | None], allow_mismatch: bo
     if len({record.markers for record in known}) > 1:
         return replace(known[0], added_ids=None, append_eod=None)
     return known[0]
-
-
-def write_dataset(prefix: Prefix, documents: Iterable[Sequence[int] | np.ndarray], vocab_size: int) -> None:  # SHIM
-    """Only tests use this, and it has moved to tests/support/data.py."""
-    with open_writers([prefix], token_type(vocab_size)) as (writer,):
-        for document in documents:
-            writer.add(document, [len(document)], [1])

@@ -57,6 +57,3 @@ def decode_with_eod(tokens: np.ndarray, tokenizer: Tokenizer) -> str:
         return tokenizer.decode(tokens.tolist())
     documents = np.split(tokens, np.flatnonzero(tokens == tokenizer.end_id))
     return END_MARK.join(tokenizer.decode(document.tolist()) for document in documents)
-
-
-readable = decode_with_eod  # SHIM

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megalite.errors import UserError
-from megalite.fs import retrying, transient_cause
+from megalite.fs import retry_io, transient_cause
 
 CHUNK = 1 << 20  # array elements read at a time, which bounds temporary memory
 CHECKSUM_BLOCK = 1 << 16  # bytes
@@ -119,7 +119,7 @@ class DataFile:
         self._files.on_read()
         if self.error:
             raise UserError(self.error)
-        return retrying(lambda: self._read_once(spans), self._location)
+        return retry_io(lambda: self._read_once(spans), self._location)
 
     def revalidate(self) -> str | None:
         """Check the file without reading data. Return a warning if something new has happened to it."""

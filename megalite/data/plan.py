@@ -106,9 +106,6 @@ class DataPlan:
         """Return the phase that holds the sample `consumed`, and those after it."""
         return self.phases[len(self.up_to(consumed).phases) - 1 :]
 
-    begun = up_to  # SHIM
-    ahead = phases_from  # SHIM
-
     def find_streams(self, split: Split) -> list[int | None]:
         """Return the stream of each of the split's corpora, or None for a new one. A corpus named twice has two."""
         unused = defaultdict(list)
@@ -274,6 +271,3 @@ def _new_stream(corpus_slice: CorpusSlice, seq_length: int, seed: int, num_sampl
 
 def _derived_seed(seed: int, *keys: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=keys).generate_state(1)[0])
-
-
-Stream = SampleStream  # SHIM

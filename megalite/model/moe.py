@@ -149,7 +149,7 @@ class Router(Gate):
 
     def aux_losses(self, logits: Tensor, expert_ids: Tensor, batch_size: int) -> WithStats:
         losses = {}
-        if self.loss_weights.keys() - {"z_loss"}:
+        if self._config.has_balancing_loss:
             losses = self._load_balancing_losses(logits, batch_size)
         if "z_loss" in self.loss_weights:
             losses["z_loss"] = logits.logsumexp(-1).square().mean()

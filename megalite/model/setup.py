@@ -70,4 +70,4 @@ class Setup(ModelSetup):
         )
         self.tokenizer = tokenizer
         derived = {"global_batch_size": config.global_batch_size, "ffn_hidden_size": config.model.ffn_size}
-        self.flags = argparse.Namespace(**config.flags() | derived)
+        self.flags = argparse.Namespace(**config.builtin_flags() | derived | dict(config.extra))

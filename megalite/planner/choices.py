@@ -6,12 +6,12 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from megalite.config.job import TOPICS, Config
+from megalite.config.job import SECTIONS, Config
 from megalite.config.rules import layout_problems
 
 Choice = dict[str, Any]
 
-_TOPIC_OF = {field.name: name for name, topic in TOPICS.items() for field in dataclasses.fields(topic)}
+_TOPIC_OF = {field.name: name for name, topic in SECTIONS.items() for field in dataclasses.fields(topic)}
 STAGE_FLAGS = "zero_stage data_parallel_sharding_strategy use_distributed_optimizer use_megatron_fsdp"
 _VIRTUAL = "num_virtual_stages_per_pipeline_rank num_layers_per_virtual_pipeline_stage pipeline_model_parallel_layout"
 _SPLIT = """decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers account_for_embedding_in_pipeline_split

@@ -1,10 +1,10 @@
 """--dry-run: what start-up would check and do, in one process that writes nothing."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from megalite import launcher_env
 from megalite.checkpoint.modifications import modifications, union
 from megalite.checkpoint.resume import ResolvedJob, find_resume_source
 from megalite.config.job import Config
@@ -18,16 +18,16 @@ from megalite.model.setup import Setup
 from megalite.streams import print_line
 from megalite.training.recipe import Recipe
 from megalite.training.restore import check_model, check_optimizer, check_remaining_schedule, check_save_folder
-from megalite.training.startup import build_model, introduce
+from megalite.training.startup import build_model, resolve_and_report
 
 # The planner's lines, from a job, its vocabulary's size, and its units unless they are those of the flags' GPT.
 DescribeMemory = Callable[[Config, int, Sequence[Unit] | None], Iterable[str]]
 
 
 def dry_run(config: Config, recipe: Recipe, describe_memory: DescribeMemory) -> None:
-    if int(os.environ.get("RANK", 0)):
+    if launcher_env.rank():
         return
-    job = introduce(config, find_resume_source(config.checkpoint, warn=print_line), recipe, print_line)
+    job = resolve_and_report(config, find_resume_source(config.checkpoint, warn=print_line), recipe, print_line)
     config, run = job.config, job.config.run
     check_optimizer(job, print_line)
     check_remaining_schedule(job, print_line)

@@ -11,7 +11,7 @@ from megalite.cluster.signals import ControlRequest, RequestMonitor, compilers_s
 from megalite.config.job import Config
 from megalite.core.mpu import MPU
 from megalite.data.dataloader import BatchLoader
-from megalite.fs import retrying
+from megalite.fs import retry_io
 from megalite.launcher_env import under_launcher
 from megalite.training.metrics import Metrics
 from megalite.training.profiling import ManualGC, Profiler, Timers
@@ -95,7 +95,7 @@ def _run_steps(
             session.report("warning: nothing is saved, because there is no --save folder")
         if waits_for_save:
             session.saver.finish()
-            retrying(partial(monitor.remove_triggers, requests), Path(config.checkpoint.save or "."))
+            retry_io(partial(monitor.remove_triggers, requests), Path(config.checkpoint.save or "."))
         if exits:
             announce(f"exiting program {monitor.wording(stop) or f'at iteration {progress.iteration}'}")
             return stop.value if stop else "interval"

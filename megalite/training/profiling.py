@@ -11,7 +11,7 @@ import torch
 
 from megalite.config.job import Config
 from megalite.core.mpu import MPU
-from megalite.errors import UserError, describe
+from megalite.errors import UserError, error_message
 from megalite.streams import print_line
 
 _COMPUTE = ("forward", "backward", "weight gradients", "optimizer", "data", "other")
@@ -69,7 +69,7 @@ class Profiler:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
             except OSError as error:
-                raise UserError(f"--profile cannot make {folder}: {describe(error)}") from error
+                raise UserError(f"--profile cannot make {folder}: {error_message(error)}") from error
 
     def before_step(self, number: int) -> None:
         if number not in self._steps:

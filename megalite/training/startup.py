@@ -13,6 +13,7 @@ from megalite.checkpoint.resume import ResolvedJob, ResumeSource, agree_on_resum
 from megalite.checkpoint.save import CheckpointSaver
 from megalite.cluster.device import device_name, device_notices
 from megalite.config.job import Config
+from megalite.config.megatron_flags import megatron_differences
 from megalite.core.comm import Group, all_ranks_or_raise
 from megalite.core.kernels.backends import Kernels, keep_freed_memory
 from megalite.core.mpu import MPU
@@ -23,7 +24,6 @@ from megalite.errors import CorruptCheckpointError, Report, UserError
 from megalite.model.setup import Setup
 from megalite.streams import print_line
 from megalite.training import restore
-from megalite.training.megatron_differences import differences
 from megalite.training.recipe import Recipe
 from megalite.training.trainer import Trainer
 
@@ -62,20 +62,20 @@ def start(config: Config, mpu: MPU, recipe: Recipe, *, quiet: bool = False) -> S
     report = print_line if mpu.rank == 0 and not quiet else lambda line: None
     damaged: dict[str, str] = {}
     while True:
-        origin = agree_on_resume_source(config.checkpoint, mpu.world, damaged, report)
+        source = agree_on_resume_source(config.checkpoint, mpu.world, damaged, report)
         try:
-            return _start_from(origin, config, mpu, recipe, report, quiet)
+            return _start_from(source, config, mpu, recipe, report, quiet)
         except CorruptCheckpointError as error:
-            assert origin is not None
-            damaged = {**origin.damaged, str(origin.checkpoint.path): str(error)}
+            assert source is not None
+            damaged = {**source.damaged, str(source.checkpoint.path): str(error)}
         gc.collect()  # the device may have no room for two trainers
 
 
 def _start_from(
-    origin: ResumeSource | None, config: Config, mpu: MPU, recipe: Recipe, report: Report, quiet: bool
+    source: ResumeSource | None, config: Config, mpu: MPU, recipe: Recipe, report: Report, quiet: bool
 ) -> Session:
     """The data and the folders are looked at before the model is given memory."""
-    job = introduce(config, origin, recipe, report, mpu.world)
+    job = resolve_and_report(config, source, recipe, report, mpu.world)
     config = job.config
     scheduler = restore.scheduler_of(job)
     restore.check_optimizer(job, report)
@@ -105,18 +105,26 @@ def _start_from(
         session.close()
         raise
     if config.checkpoint.save and not config.run.skip_train:
-        saver.claim()  # last, so that a job that cannot start does not stop one that runs
+        saver.acquire_lease()  # last, so that a job that cannot start does not stop one that runs
     return session
 
 
-def introduce(
-    config: Config, origin: ResumeSource | None, recipe: Recipe, report: Report, world: Group | None = None
+def resolve_and_report(
+    config: Config, source: ResumeSource | None, recipe: Recipe, report: Report, world: Group | None = None
 ) -> ResolvedJob:
+    """Complete the flags from the checkpoint, and list the ignored ones and the differences from Megatron."""
     if config.flags_without_effect:
         report(f"flags with no effect here: {' '.join(config.flags_without_effect)}")
-    job = resolve_job(config, origin, report, own_data=recipe.dataset is not None, world=world)
+    job = resolve_job(config, source, report, own_data=recipe.dataset is not None, world=world)
     if recipe == Recipe():
-        for difference in differences(job, config.flags_without_effect):
+        differences = megatron_differences(
+            job.config,
+            vocab_size=job.vocab_size,
+            pad_id=job.tokenizer.pad if job.tokenizer else None,
+            checkpoint_origin=source.checkpoint.run.origin if source else None,
+            resumed=job.resumed is not None,
+        )
+        for difference in differences:
             report(f"unlike in Megatron: {difference}")
     return job
 

@@ -4,6 +4,7 @@ import functools
 import os
 from datetime import timedelta
 
+from megalite import launcher_env
 from megalite.cluster.device import device_name
 from megalite.cluster.launch import LocalRanks, launch
 from megalite.config.job import Config
@@ -22,7 +23,7 @@ def verify(config: Config, recipe: Recipe) -> None:
     """Print a table, and raise a `UserError` that names the first difference, if there is one."""
     launched = "WORLD_SIZE" in os.environ
     config, recipe, notes = prepare(config, recipe, may_change_layout=not launched)
-    if int(os.environ.get("RANK", 0)) == 0:
+    if launcher_env.rank() == 0:
         layout = layout_of(config)
         print_line(
             f"Comparing {layout.size()} ranks ({layout}, ZeRO stage {config.parallel.sharding_stage}) with one process."
@@ -34,7 +35,7 @@ def verify(config: Config, recipe: Recipe) -> None:
     else:
         timeout = timedelta(minutes=config.parallel.distributed_timeout_minutes)
         LocalRanks(strict=True, timeout=timeout).run(layout_of(config), functools.partial(compare, config, recipe))
-    if int(os.environ.get("RANK", 0)) == 0:
+    if launcher_env.rank() == 0:
         on_cpu = not launched or mpu.sanitizer is not None
         print_line(
             "The layout is the same run"

@@ -73,7 +73,7 @@ def _smaller_layout(config: Config) -> Config:
     """Every kind of parallelism stays, however many ranks that takes. A middle stage and DP 3 stay if they fit."""
     parallel, most = config.parallel, config.verify.verify_max_ranks
     rows, columns, cp, ep, etp = map(
-        _least_factor, (*parallel.grid, parallel.context_parallel_size, *config.expert_grid)
+        _least_factor, (*parallel.tp_grid, parallel.context_parallel_size, *config.expert_grid)
     )
     tp = rows * columns if rows <= columns else parallel.tensor_model_parallel_size  # a grid is never taller than wide
     instances = min(parallel.num_distributed_optimizer_instances, 2)
@@ -128,7 +128,7 @@ def _too_large(config: Config, recipe: Recipe) -> bool:
 
 
 def _smaller_model(config: Config, *, keep_samples: bool) -> Config:
-    model, (rows, columns), pp = config.model, config.parallel.grid, config.parallel.pipeline_model_parallel_size
+    model, (rows, columns), pp = config.model, config.parallel.tp_grid, config.parallel.pipeline_model_parallel_size
     kv_heads = math.gcd(model.kv_heads, max(columns, 2)) if columns > 1 else min(model.kv_heads, 2)
     run_length = min(config.compute.recompute_num_layers, 2)
     micro_batch = min(config.run.micro_batch_size, max(rows, 2))
@@ -180,7 +180,7 @@ def _smaller_experts(config: Config, experts: int) -> dict[str, Any]:
     model, (ep, etp), shared = config.model, config.expert_grid, config.model.moe_shared_expert_intermediate_size
     values: dict[str, Any] = {
         "moe_ffn_hidden_size": min(model.expert_size, math.lcm(etp, 48)),
-        "moe_shared_expert_intermediate_size": shared and min(shared, math.lcm(config.parallel.grid[1], 64)),
+        "moe_shared_expert_intermediate_size": shared and min(shared, math.lcm(config.parallel.tp_grid[1], 64)),
     }
     if experts > math.lcm(ep, 8):
         values |= {"num_experts": math.lcm(ep, 8), "moe_router_topk": min(model.moe_router_topk, 2)}
@@ -190,7 +190,7 @@ def _smaller_experts(config: Config, experts: int) -> dict[str, Any]:
 
 
 def _changes(before: Config, after: Config) -> str:
-    old, new = before.flags(), after.flags()
+    old, new = before.builtin_flags(), after.builtin_flags()
     old |= {"ffn_hidden_size": before.model.ffn_size, "kv_channels": before.model.head_size}
     new |= {"ffn_hidden_size": after.model.ffn_size, "kv_channels": after.model.head_size}
     old["global_batch_size"] = before.global_batch_size

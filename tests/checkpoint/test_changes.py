@@ -13,7 +13,7 @@ from megalite.checkpoint.modifications import modifications
 from megalite.checkpoint.resume import find_resume_source, resolve_job
 from megalite.commands import main
 from megalite.config.flags import flag_name, on_resume, syntax_of
-from megalite.config.job import TOPICS, as_json
+from megalite.config.job import SECTIONS, as_json
 from megalite.config.parsing import parse_job
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
@@ -227,7 +227,7 @@ def resumable(gpt2, tmp_path_factory):
 def test_no_flag_that_is_not_declared_free_changes_unnoticed(resumable):
     assert [said_on_resume(job.config) for job in resumable] == [[], [], []]
     unnoticed = []
-    for topic_name, topic in TOPICS.items():
+    for topic_name, topic in SECTIONS.items():
         for field in dataclasses.fields(topic):
             kind = on_resume(topic, field)
             if kind == "free" or (kind == "checked" and topic_name in ("data", "tokenizer")):  # these go by content

@@ -153,7 +153,7 @@ def overtaken(mpu, job):
     older, gate = job.start(mpu, quiet=True), hold_writes()
     step(older, 2)
     job.plus("--skip-train --eval-iters 1").start(mpu, quiet=True).close()
-    older.saver.claim().check()  # an evaluation takes nothing over
+    older.saver.acquire_lease().check()  # an evaluation takes nothing over
     older.save()
     newer = job.start(mpu, quiet=True)
     gate.set()

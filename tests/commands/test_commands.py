@@ -13,8 +13,8 @@ import torch
 from packaging.requirements import Requirement
 
 from megalite.commands import main
-from megalite.data.indexed_dataset import write_dataset
 from tests.support.commands import REPOSITORY, run, torchrun
+from tests.support.data import write_dataset
 from tests.support.jobs import PP2, TP2, logged
 from tests.support.reference_gpt import ReferenceGPT
 

@@ -8,10 +8,8 @@ import pytest
 from megalite.commands import main
 from megalite.config.parsing import parse_job
 from megalite.data.dataloader import BatchLoader
-from megalite.data.indexed_dataset import write_dataset
-from tests.checkpoint.conftest import megatron_runs  # noqa: F401
 from tests.support import megatron_oracle as oracle
-from tests.support.data import forbid_building
+from tests.support.data import forbid_building, write_dataset
 from tests.support.jobs import logged
 from tests.support.reading import TINY, command
 
@@ -68,7 +66,7 @@ def test_the_loss_scale_is_shown(capsys):
 
 @pytest.mark.usefixtures("process_group")
 @pytest.mark.parametrize("name", ["gpt2-blend", "llama-rampup"])
-def test_megatrons_checkpoint_shows_what_its_datasets_gave(megatron_runs, capsys, monkeypatch, tmp_path, name):  # noqa: F811
+def test_megatrons_checkpoint_shows_what_its_datasets_gave(megatron_runs, capsys, monkeypatch, tmp_path, name):
     monkeypatch.chdir(run := megatron_runs / name)
     config = parse_job(json.loads((run / "run.json").read_text())["argv"], 1)
     output = command(capsys, "inspect", run / "checkpoint")

@@ -57,7 +57,7 @@ def test_too_little_data_is_refused(tmp_path, monkeypatch, flags, message):
         ({}, "no data"),
         ({"data_path": ("a",), "mock_data": True}, "--data-path and --mock-data exclude"),
         ({"data_path": ("a",), "valid_data_path": ("b",)}, "--data-path and --valid-data-path exclude"),
-        ({"train_data_path": ("a",), "split": "1"}, "--split cuts only --data-path"),
+        ({"train_data_path": ("a",), "split": "1"}, "--split divides only --data-path"),
         ({"data_path": ("1", "a", "b")}, "a weight before every prefix"),
         ({"data_path": ("1", "a", "b", "c")}, "a weight before every prefix"),
         *(({"data_path": ("1", "a", weight, "b")}, "above 0") for weight in ("0", "-1", "nan", "inf")),

@@ -5,7 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from megalite.checkpoint.save import Snapshot, owned_parts
+from megalite.checkpoint.save import Snapshot
+from megalite.checkpoint.shards import local_chunks
 from megalite.core.comm import AsyncHandle
 from megalite.core.zero.offload import CopyHandle, pinned_zeros
 from megalite.errors import UserError
@@ -161,7 +162,7 @@ def pinned_and_needed(mpu, job):
         session = job.start(mpu, quiet=True)
     store = session.trainer.store
     on_host = [bucket for bucket in store.buckets if bucket.policy.offload_optimizer]
-    parts = owned_parts(store, ["weight", "exp_avg", "exp_avg_sq"])
+    parts = local_chunks(store, ["weight", "exp_avg", "exp_avg_sq"], owned_only=True)
     with tracing() as for_a_save:
         copies = Snapshot(parts).take(parts, mpu.device)
     session.close()

@@ -5,14 +5,13 @@ import pytest
 from megalite.checkpoint.megatron import dist_format
 from megalite.checkpoint.megatron.args import stored_args
 from megalite.commands import main
-from tests.checkpoint.conftest import megatron_runs  # noqa: F401
 from tests.support.hf import TOKENS, assert_close, convert, hf_logits, imported_logits, load_hf_model
 
 RUNS = {"gpt2-blend": "gpt2", "llama-bf16": "llama", "padded-vocabulary": "gpt2", "tied-distributed-optimizer": "gpt2"}
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_megatron_checkpoint_gives_our_logits_in_transformers(tmp_path, megatron_runs, name):  # noqa: F811
+def test_a_megatron_checkpoint_gives_our_logits_in_transformers(tmp_path, megatron_runs, name):
     folder, tokens = megatron_runs / name / "checkpoint", TOKENS[:, :16]
     convert("--load", folder, "--to-hf", tmp_path, "--dtype", "float32")
     model = load_hf_model(tmp_path)
@@ -20,7 +19,7 @@ def test_a_megatron_checkpoint_gives_our_logits_in_transformers(tmp_path, megatr
     assert_close(hf_logits(model, tokens), imported_logits(folder, tokens=tokens))
 
 
-def test_a_model_that_megalite_lacks_is_used_only_on_request(tmp_path, megatron_runs, monkeypatch, capsys):  # noqa: F811
+def test_a_model_that_megalite_lacks_is_used_only_on_request(tmp_path, megatron_runs, monkeypatch, capsys):
     changed = {"moe_expert_capacity_factor": 1.0, "attention_sinks": 4}
     monkeypatch.setattr(dist_format, "stored_args", lambda *found: stored_args(*found) | changed)
     flags = ("--load", megatron_runs / "experts" / "checkpoint", "--to-hf", tmp_path / "hf")

@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megalite.cluster.device import peak_flops
 from megalite.config.model import ModelConfig, flops_per_token
-from megalite.data.indexed_dataset import write_dataset
 from megalite.training.loop import train
+from tests.support.data import write_dataset
 from tests.support.jobs import PP2, SHARDED, TP2, distance, logged
 
 MEGATRONS_LINE = (

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
 
 from megalite.core.kernels.attention_mask import AttentionMask
 from megalite.core.kernels.backends import Kernels
@@ -108,6 +107,8 @@ class CausalAttention:
             return None
         self._kernels.ran.add("SDPA" if backend is None else _SDPA_NAMES[backend])
         if queries.start and not needs_bias:
+            from torch.nn.attention.bias import causal_lower_right  # imports dynamo, which takes a second
+
             bias = causal_lower_right(1, 1)  # given the true sizes, it would allocate a host tensor of that shape
             bias.seq_len_q = len(queries)
             bias.seq_len_kv = queries.stop

@@ -64,7 +64,3 @@ def _with_user_errors(encode: Callable[[str], Any]) -> Callable[[str], Any]:
             raise UserError(f"the tokenizer fails on this text of {len(text):,} characters: {cause}") from None
 
     return checked_encode
-
-
-def tokenizer_files(config: TokenizerConfig) -> dict[str, bytes]:  # SHIM: call read_files() on the built tokenizer
-    return build_tokenizer(config).read_files()  # SHIM

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from megalite.data.dataloader import Collator
-from megalite.data.indexed_dataset import IndexedDataset, read_provenance, write_dataset
+from megalite.data.indexed_dataset import IndexedDataset, read_provenance
 from megalite.errors import UserError
 from tests.support import megatron_oracle as oracle
-from tests.support.data import failure, run, stored
+from tests.support.data import failure, run, stored, write_dataset
 from tests.support.jobs import Job
 from tests.support.reading import TINY
 from tests.support.text import TEXTS, assert_same_ids, huggingface_folder, load

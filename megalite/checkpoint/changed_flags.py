@@ -1,2 +1,0 @@
-# ruff: noqa: F401
-from megalite.checkpoint.compatibility import changed_joined_samples  # SHIM

@@ -1,2 +1,0 @@
-# ruff: noqa: F401
-from megalite.checkpoint.load import NativeCheckpoint  # SHIM

@@ -1,1 +1,0 @@
-from megalite.cluster.signals import compilers_shielded_from  # noqa: F401  # SHIM

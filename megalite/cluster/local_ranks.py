@@ -1,1 +1,0 @@
-from megalite.cluster.launch import LocalRanks  # noqa: F401  # SHIM

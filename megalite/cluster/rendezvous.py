@@ -1,1 +1,0 @@
-from torch.distributed import FileStore as file_store  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from megalite.config.training import CheckpointConfig as CheckpointConfig  # SHIM

@@ -1,2 +1,0 @@
-from megalite.config.parallel import Pipeline as Pipeline  # SHIM
-from megalite.config.parallel import PipelineConfig as PipelineConfig  # SHIM

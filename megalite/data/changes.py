@@ -1,2 +1,0 @@
-# ruff: noqa: F401
-from megalite.data.resume import dataloader_flags as cycle_flags  # SHIM

@@ -1,2 +1,0 @@
-# ruff: noqa: F401
-from megalite.data.gpt_dataset import MockCorpus  # SHIM

@@ -1,2 +1,0 @@
-# ruff: noqa: F401
-from megalite.data.dataloader import Sampler as Timeline  # SHIM
