@@ -72,7 +72,7 @@ class Checkpoint(Protocol):
 class StoredBox(NamedTuple):
     box: Box
     file: str
-    checksums: tuple[int, ...]  # in the order of the manifest's states
+    checksums: tuple[int, ...]  # of the states that this tensor has, in the manifest's order
 
 
 class IndexPage(NamedTuple):

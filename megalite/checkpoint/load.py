@@ -113,12 +113,17 @@ class NativeCheckpoint:
     def _read_stored(self, state: str, name: str, stored: StoredBox) -> Tensor:
         with detect_corruption(self.path / INDEX):
             file = self.path / stored.file
-            checksum = stored.checksums[self.states.index(state)]  # every tensor has the same states
 
         def attempt() -> Tensor:
             with detect_corruption(file):
                 try:
-                    return self._open_shard(stored.file).read(state, name, stored.box, checksum)
+                    shard = self._open_shard(stored.file)
+                    states = [each for each in self.states if shard.has(each, name, stored.box)]
+                    if len(states) != len(stored.checksums):
+                        raise ValueError(f"it has other states of {name} than {INDEX} lists")
+                    if state not in states:
+                        raise UserError(f"{self.path} has no {state} of {name}; add --no-load-optim or --finetune")
+                    return shard.read(state, name, stored.box, stored.checksums[states.index(state)])
                 except OSError:
                     self._open_shard.cache_clear()  # a stale handle stays stale
                     raise

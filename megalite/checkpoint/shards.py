@@ -9,6 +9,7 @@ import json
 import os
 import weakref
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -39,11 +40,12 @@ class StateChunk(NamedTuple):
 
 
 def local_chunks(store: ParameterStore, states: Sequence[str], *, owned_only: bool) -> list[StateChunk]:
-    """Return views of this rank's live state, every tensor with the same `states`. Owned chunks have no replicas."""
-    chunks = []
-    for shards in zip(*(store.local_shards(state, owned_only=owned_only) for state in states), strict=True):
-        chunks.append(StateChunk(shards[0].spec.name, shards[0].box, states, [shard.values for shard in shards]))
-    return chunks
+    """Return views of this rank's live state. A tensor has those of `states` that its update rule keeps."""
+    boxes: dict[tuple[str, Box], dict[str, Tensor]] = defaultdict(dict)
+    for state in states:
+        for shard in store.local_shards(state, owned_only=owned_only):
+            boxes[shard.spec.name, shard.box][state] = shard.values
+    return [StateChunk(name, box, list(values), list(values.values())) for (name, box), values in boxes.items()]
 
 
 def write_shard(path: Path, chunks: Sequence[StateChunk]) -> ShardInfo:
@@ -100,6 +102,9 @@ class ShardReader:
             raise ValueError("its header does not match its checksum")
         self._entries = json.loads(text)
         self._data_start = 8 + length
+
+    def has(self, state: str, name: str, box: Box) -> bool:
+        return _tensor_key(state, name, box) in self._entries
 
     def read(self, state: str, name: str, box: Box, checksum: int) -> Tensor:
         entry = self._entries[_tensor_key(state, name, box)]
