@@ -111,4 +111,6 @@ def test_a_start_that_cannot_be_the_one_asked_for_fails_and_is_not_finished(six_
 
 
 def test_flags_about_saves_are_reported_when_nothing_is_saved(six_steps):
-    assert "no effect: --save-interval --async-save" in six_steps.plus("--async-save --exit-interval 1", dp=1).train()
+    log = six_steps.plus("--async-save --exit-interval 1", dp=1).train()
+    assert "no effect here: --save-interval (needs --save) --async-save (needs --save)" in log
+    assert log.count("--async-save") == 1

@@ -160,7 +160,7 @@ def overtaken(mpu, job):
     step(newer, 4)
     newer.save()
     with pytest.raises(UserError, match="another job has taken over"):
-        older.finish_saves()
+        older.saver.finish()
     newer.close()
     older.close()
 

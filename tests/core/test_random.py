@@ -22,7 +22,7 @@ def test_the_hashes_give_their_published_values():
 
 
 def test_an_initial_value_depends_only_on_its_index_even_past_32_bits():
-    spec = ParamSpec(name="table", shape=(2**21, 2**13), std=0.5)
+    spec = ParamSpec(name="table", kind="matrix", shape=(2**21, 2**13), std=0.5)
     piece = LocalShard(spec, Box((2**21 - 2, 5), (2, 3)), torch.empty(2, 3, dtype=torch.float64))
     init_shard(piece, seed=3)
     indices = [row * 2**13 + column for row in (2**21 - 2, 2**21 - 1) for column in (5, 6, 7)]

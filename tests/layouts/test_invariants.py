@@ -8,9 +8,14 @@ import pytest
 import torch
 
 from megalite.config.model import ModelConfig
+from megalite.config.parallel import ComputeConfig
+from megalite.core.layout import Layout
+from megalite.core.mpu import MPU
 from megalite.core.optimizer.optimizer import Optimizer
+from megalite.core.units import Context
 from megalite.errors import UserError
-from megalite.model.rope import RotaryTable
+from megalite.model.rope import RotaryEmbedding
+from megalite.model.setup import ModelSetup
 from megalite.training.recipe import Recipe
 from megalite.training.trainer import StepResult
 from tests.support.jobs import GRID, OVERLAP, PP2, SP, TP2, assemble, assert_same_run, logged, set_weights, snapshot
@@ -158,7 +163,9 @@ def test_with_no_gradient_only_the_matrices_decay(gpt2, layout, dp):
 
 def test_rotary_angles_are_rounded_once_even_in_bf16():
     config = ModelConfig(num_layers=1, hidden_size=64, num_attention_heads=1, position_embedding_type="rope")
-    cos, sin = RotaryTable(config, 1025, torch.bfloat16, torch.device("cpu")).at(torch.arange(1025))
+    mpu = MPU(Layout(), 0, torch.device("cpu"))
+    setup = ModelSetup(config, ComputeConfig(bf16=True, no_compile=True), mpu, vocab_size=1, seq_length=1025)
+    cos, sin = RotaryEmbedding(setup).cos_sin(Context(batch={"position_ids": torch.arange(1025)[None]}))
     angles = np.arange(1025)[:, None] * 10000.0 ** (-np.arange(32) / 32)
     assert np.abs(cos[:, 0].numpy() - np.cos(angles)).max() <= 2**-25 + 1e-12
     assert np.abs(sin[:, 0].numpy() - np.sin(angles)).max() <= 2**-25 + 1e-12

@@ -18,7 +18,7 @@ def use_a_made_up_clock(mpu):
         return original(*args)
 
     def wait(exchange, original=comm._GlooExchange.wait):
-        now[0] += 10 * (exchange._sum_of is None)
+        now[0] += 10 * (exchange._reduction is None)
         return original(exchange)
 
     Stage.forward, comm._GlooExchange.wait = forward, wait
