@@ -79,23 +79,23 @@ def test_the_hubs_qwen3_moe_loads_in_a_parallel_layout_and_a_missing_expert_is_n
 
 
 def test_an_imported_mixtral_samples_and_trains_and_keeps_its_balance_loss(tmp_path, corpus, capsys):
-    model, ours = saved(tmp_path, "mixtral"), tmp_path / "ours"
-    convert("--from-hf", tmp_path / "hf", "--save", ours)
-    assert open_checkpoint(ours / "iter_0000000").run.flags["moe_aux_loss_coeff"] == pytest.approx([0.02 * 4 / 3])
+    model, ckpt = saved(tmp_path, "mixtral"), tmp_path / "ckpt"
+    convert("--from-hf", tmp_path / "hf", "--save", ckpt)
+    assert open_checkpoint(ckpt / "iter_0000000").run.flags["moe_aux_loss_coeff"] == pytest.approx([0.02 * 4 / 3])
     greedy = model.generate(torch.tensor([[7, 8, 9]]), max_new_tokens=8, do_sample=False)[0].tolist()
     capsys.readouterr()
-    run("generate", "--load", ours, "--prompt", "7 8 9", "--temperature", 0, "--tokens-to-generate", 8)
+    run("generate", "--load", ckpt, "--prompt", "7 8 9", "--temperature", 0, "--tokens-to-generate", 8)
     assert capsys.readouterr().out.split() == [str(token) for token in greedy]
-    flags = f"--load {ours} --finetune --use-checkpoint-args --data-path {corpus} --log-interval 1 --train-iters 12"
+    flags = f"--load {ckpt} --finetune --use-checkpoint-args --data-path {corpus} --log-interval 1 --train-iters 12"
     losses = logged(CommandLine(f"{RUN} {flags} --global-batch-size 4 --micro-batch-size 4").train(), "lm loss")
     assert losses[12] < losses[1] - 0.3
 
 
 @pytest.mark.parametrize("case", MEGALITE_MODELS)
-def test_exported_experts_give_our_logits_in_transformers(tmp_path, case):
+def test_exported_experts_give_megalites_logits_in_transformers(tmp_path, case):
     flags, family = MEGALITE_MODELS[case]
-    logits = saved_run(tmp_path / "ours", f"{flags} --moe-aux-loss-coeff 0.03")
-    convert("--load", tmp_path / "ours", "--to-hf", tmp_path / "hf", "--max-shard-size", "30KB")
+    logits = saved_run(tmp_path / "ckpt", f"{flags} --moe-aux-loss-coeff 0.03")
+    convert("--load", tmp_path / "ckpt", "--to-hf", tmp_path / "hf", "--max-shard-size", "30KB")
     model = load_hf_model(tmp_path / "hf")
     assert model.config.model_type == family
     assert model.config.router_aux_loss_coef == pytest.approx(0.03 if family == "mixtral" else 0.02)  # x layers / k
@@ -123,7 +123,7 @@ def test_exported_experts_give_our_logits_in_transformers(tmp_path, case):
     ],
 )
 def test_experts_that_transformers_cannot_express_are_refused(tmp_path, capsys, flags, family, reasons):
-    saved_run(tmp_path / "ours", flags)
+    saved_run(tmp_path / "ckpt", flags)
     named = ("--family", family) if family else ()
-    message = failure(capsys, "convert", "--load", tmp_path / "ours", "--to-hf", tmp_path / "hf", *named)
+    message = failure(capsys, "convert", "--load", tmp_path / "ckpt", "--to-hf", tmp_path / "hf", *named)
     assert [reason for reason in reasons if reason not in message] == []

@@ -49,12 +49,12 @@ MODELS = {
 
 
 @pytest.mark.parametrize("case", MODELS)
-def test_an_exported_model_gives_our_logits_in_transformers(tmp_path, case):
+def test_an_exported_model_gives_megalites_logits_in_transformers(tmp_path, case):
     flags, families = MODELS[case]
-    logits = saved_run(tmp_path / "ours", flags)
+    logits = saved_run(tmp_path / "ckpt", flags)
     for family in families:
         named = ("--family", family) if family != families[0] else ()
-        convert("--load", tmp_path / "ours", "--to-hf", tmp_path / family, *named)
+        convert("--load", tmp_path / "ckpt", "--to-hf", tmp_path / family, *named)
         model = load_hf_model(tmp_path / family)
         assert model.config.model_type == family
         assert_close(hf_logits(model), logits)
@@ -78,10 +78,10 @@ def test_shards_keep_to_their_size(tmp_path, plain, capsys):
 
 
 def test_the_precision_is_the_runs_unless_another_is_named(tmp_path):
-    saved_run(tmp_path / "ours", f"{LLAMA} --bf16")
+    saved_run(tmp_path / "ckpt", f"{LLAMA} --bf16")
     master = random_values("embedding.word_embeddings.weight", (101, 24))
     for dtype, flags in ((torch.bfloat16, ()), (torch.float32, ("--dtype", "float32"))):
-        convert("--load", tmp_path / "ours", "--to-hf", tmp_path / str(dtype), *flags)
+        convert("--load", tmp_path / "ckpt", "--to-hf", tmp_path / str(dtype), *flags)
         weight = load_hf_model(tmp_path / str(dtype)).lm_head.weight
         assert weight.dtype == dtype and torch.equal(weight, master.to(dtype))
 
@@ -100,21 +100,21 @@ def test_the_precision_is_the_runs_unless_another_is_named(tmp_path):
     ],
 )
 def test_what_transformers_cannot_express_is_refused_with_every_reason(tmp_path, capsys, flags, family, reasons):
-    saved_run(tmp_path / "ours", flags)
+    saved_run(tmp_path / "ckpt", flags)
     named = ("--family", family) if family else ()
-    message = failure(capsys, "convert", "--load", tmp_path / "ours", "--to-hf", tmp_path / "hf", *named)
+    message = failure(capsys, "convert", "--load", tmp_path / "ckpt", "--to-hf", tmp_path / "hf", *named)
     assert [reason for reason in reasons if reason not in message] == []
     assert not (tmp_path / "hf").exists()
 
 
 def test_damage_found_halfway_leaves_nothing_and_nothing_is_overwritten(tmp_path, capsys):
-    saved_run(ours := tmp_path / "ours", f"{LLAMA} {PP2}")
-    before = snapshot(ours)
-    assert "already holds" in failure(capsys, "convert", "--load", ours, "--to-hf", ours)
-    assert snapshot(ours) == before
-    file = max(ours.glob("*/*.safetensors"))
+    saved_run(ckpt := tmp_path / "ckpt", f"{LLAMA} {PP2}")
+    before = snapshot(ckpt)
+    assert "already holds" in failure(capsys, "convert", "--load", ckpt, "--to-hf", ckpt)
+    assert snapshot(ckpt) == before
+    file = max(ckpt.glob("*/*.safetensors"))
     half = file.stat().st_size // 2
     file.write_bytes(file.read_bytes()[:-half] + bytes(half))
     flags = ("--to-hf", tmp_path / "hf", "--max-shard-size", "10KB", "--dtype", "float32")
-    assert f"{file} is damaged" in failure(capsys, "convert", "--load", ours, *flags)
+    assert f"{file} is damaged" in failure(capsys, "convert", "--load", ckpt, *flags)
     assert not (tmp_path / "hf").exists()

@@ -11,7 +11,7 @@ RUNS = {"gpt2-blend": "gpt2", "llama-bf16": "llama", "padded-vocabulary": "gpt2"
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_megatron_checkpoint_gives_our_logits_in_transformers(tmp_path, megatron_runs, name):
+def test_a_megatron_checkpoint_gives_megalites_logits_in_transformers(tmp_path, megatron_runs, name):
     folder, tokens = megatron_runs / name / "checkpoint", TOKENS[:, :16]
     convert("--load", folder, "--to-hf", tmp_path, "--dtype", "float32")
     model = load_hf_model(tmp_path)

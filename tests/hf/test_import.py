@@ -63,7 +63,7 @@ def test_attention_is_sharp_in_these_models():
 def test_shards_on_both_sides_load_in_a_parallel_layout(tmp_path, case):
     model = saved(tmp_path, case, max_shard_size="20KB")
     assert_imports(tmp_path, model, "--max-shard-size", "12kB", layout=f"{TP2} {PP2}")
-    sizes = [sum(x.nbytes for x in load_file(file).values()) for file in tmp_path.glob("ours/*/*.safetensors")]
+    sizes = [sum(x.nbytes for x in load_file(file).values()) for file in tmp_path.glob("ckpt/*/*.safetensors")]
     assert len(list(tmp_path.glob("hf/*.safetensors"))) > 2 and len(sizes) > 2 and max(sizes) <= 12_000
 
 
@@ -87,10 +87,10 @@ def test_gpt2s_original_pickle_has_bare_names_and_masks(tmp_path, zipped):
 
 def test_an_imported_model_trains_and_then_resumes_in_its_own_folder(tmp_path, corpus):
     saved(tmp_path, "qwen3").bfloat16().save_pretrained(tmp_path / "hf")
-    convert("--from-hf", tmp_path / "hf", "--save", ours := tmp_path / "ours")
-    run = open_checkpoint(ours / "iter_0000000").run
+    convert("--from-hf", tmp_path / "hf", "--save", ckpt := tmp_path / "ckpt")
+    run = open_checkpoint(ckpt / "iter_0000000").run
     assert (run.origin, run.vocab_size, run.flags["null_tokenizer_eod_id"]) == ("huggingface", 101, 5)
-    flags = f"--load {ours} --save {ours} --finetune --use-checkpoint-args --data-path {corpus} --log-interval 1"
+    flags = f"--load {ckpt} --save {ckpt} --finetune --use-checkpoint-args --data-path {corpus} --log-interval 1"
     job = CommandLine(f"{RUN} {flags} --train-iters 12 --global-batch-size 4 --micro-batch-size 4")
     first, second = (logged(job.plus(end).train(), "lm loss") for end in ("--exit-interval 6", ""))
     assert (list(first), list(second)) == ([1, 2, 3, 4, 5, 6], [7, 8, 9, 10, 11, 12])

@@ -30,18 +30,18 @@ def test_a_published_model_gives_the_logits_of_transformers_both_ways(tmp_path, 
     import transformers
 
     try:
-        theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT).input_ids
     except OSError as error:
         pytest.skip(f"the Hugging Face Hub did not supply {name}: {str(error)[:200]}")
     tokens = np.array([ids])
-    expected = hf_logits(theirs, tokens)
+    expected = hf_logits(model, tokens)
 
-    command = [sys.executable, ROOT / "tools/convert_checkpoint.py", "--from-hf", name, "--save", tmp_path / "ours"]
+    command = [sys.executable, ROOT / "tools/convert_checkpoint.py", "--from-hf", name, "--save", tmp_path / "ckpt"]
     subprocess.run(command, check=True)
     for layout in layouts:
-        assert_close(logits := imported_logits(tmp_path / "ours", layout, tokens), expected, 1e-3)
+        assert_close(logits := imported_logits(tmp_path / "ckpt", layout, tokens), expected, 1e-3)
 
-    convert("--load", tmp_path / "ours", "--to-hf", tmp_path / "hf", "--max-shard-size", "200MB")
+    convert("--load", tmp_path / "ckpt", "--to-hf", tmp_path / "hf", "--max-shard-size", "200MB")
     assert_close(hf_logits(load_hf_model(tmp_path / "hf", dtype=torch.float32), tokens), logits, 1e-3)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")(TEXT).input_ids == ids

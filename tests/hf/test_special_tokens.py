@@ -59,10 +59,10 @@ def export(folder, model=None, kind="HuggingFaceTokenizer", **flags):
 def test_no_bos_is_invented(tmp_path, post_processor, settings, leave_out, bos, warned):
     save_words(tmp_path, post_processor, **settings)
     (tmp_path / "config.json").write_text('{"bos_token_id": 3}')
-    ours, reported = export(tmp_path, tokenizer_hf_no_include_special_tokens=leave_out)
-    theirs = auto_tokenizer(tmp_path / "hf")
-    assert (theirs.bos_token, theirs("a").input_ids) == (bos, ours.encode("a"))
-    assert read(tmp_path / "hf" / "tokenizer_config.json")["add_bos_token"] == (ours.encode("a") == [3, 2])
+    tokenizer, reported = export(tmp_path, tokenizer_hf_no_include_special_tokens=leave_out)
+    auto = auto_tokenizer(tmp_path / "hf")
+    assert (auto.bos_token, auto("a").input_ids) == (bos, tokenizer.encode("a"))
+    assert read(tmp_path / "hf" / "tokenizer_config.json")["add_bos_token"] == (tokenizer.encode("a") == [3, 2])
     assert ("prefix_token_id=4" in reported) == warned
 
 
@@ -72,15 +72,15 @@ def test_no_stop_id_is_lost(tmp_path, capsys, monkeypatch, listed_in, with_token
     hf_model("gpt2", eos_token_id=4).save_pretrained(source := tmp_path / "source")
     edit(source / listed_in, eos_token_id=[5, 4] if with_tokenizer else [4, 5])
     save_words(source)
-    convert("--from-hf", source, "--save", tmp_path / "ours", *([] if with_tokenizer else ["--no-tokenizer"]))
-    convert("--load", tmp_path / "ours", "--to-hf", tmp_path / "hf")
+    convert("--from-hf", source, "--save", tmp_path / "ckpt", *([] if with_tokenizer else ["--no-tokenizer"]))
+    convert("--load", tmp_path / "ckpt", "--to-hf", tmp_path / "hf")
     for file in ("config.json", "generation_config.json"):
         assert read(tmp_path / "hf" / file)["eos_token_id"] == [4, 5]
     assert ("tokenizer.ggml.eot_token_id=int:5" in capsys.readouterr().out) == with_tokenizer
     assert read(tmp_path / "hf" / "config.json")["n_ctx"] == 30  # llama.cpp's converter needs it
 
     monkeypatch.setattr("megalite.inference.sample", lambda *args: iter([2, 5, 2, 4]))
-    run("generate", "--load", tmp_path / "ours", "--prompt", "a" if with_tokenizer else "2")
+    run("generate", "--load", tmp_path / "ckpt", "--prompt", "a" if with_tokenizer else "2")
     assert capsys.readouterr().out == ("a a\n" if with_tokenizer else "2 2\n")
 
 
@@ -96,11 +96,11 @@ def test_special_tokens_are_written_as_transformers_4_reads_them(tmp_path):
 
 @pytest.mark.parametrize(("kind", "bos", "eos"), [("Llama2Tokenizer", 1, 2), ("SentencePieceTokenizer", None, 402)])
 def test_a_legacy_tokenizer_is_exported(tmp_path, kind, bos, eos):
-    ours, reported = export(tmp_path, trained_sentencepiece(tmp_path, **LLAMA2), kind, legacy_tokenizer=True)
-    theirs = assert_same_ids(tmp_path / "hf", ours)
-    assert (theirs.bos_token_id, theirs.eos_token_id, reported) == (bos, eos, "")
+    tokenizer, reported = export(tmp_path, trained_sentencepiece(tmp_path, **LLAMA2), kind, legacy_tokenizer=True)
+    auto = assert_same_ids(tmp_path / "hf", tokenizer)
+    assert (auto.bos_token_id, auto.eos_token_id, reported) == (bos, eos, "")
     settings = read(tmp_path / "hf" / "tokenizer_config.json")  # all that llama.cpp has beside tokenizer.model
-    assert settings["added_tokens_decoder"][str(eos)]["content"] == theirs.eos_token
+    assert settings["added_tokens_decoder"][str(eos)]["content"] == auto.eos_token
     assert settings["add_bos_token"] == (bos is not None)
 
 
@@ -122,10 +122,10 @@ def test_a_sentencepiece_vocabulary_in_a_tokenizer_json_gets_a_tokenizer_model(t
 
 
 @pytest.mark.parametrize("text", ['// of another program\n{"a": 1}', '{"api_key": "secret"}'])
-def test_a_config_json_that_is_no_models_is_neither_read_nor_carried(tmp_path, text):
+def test_a_config_json_that_is_no_models_is_neither_read_nor_stored(tmp_path, text):
     save_words(tmp_path)
     (tmp_path / "config.json").write_text(text)
-    ours, _ = export(tmp_path, tmp_path / "tokenizer.json")
-    assert ours.stop_ids == (4,)
+    tokenizer, _ = export(tmp_path, tmp_path / "tokenizer.json")
+    assert tokenizer.stop_ids == (4,)
     config = TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(tmp_path / "tokenizer.json"))
     assert build_tokenizer(config).read_files().keys() == {"tokenizer.json", "tokenizer_config.json"}

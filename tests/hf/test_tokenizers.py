@@ -51,13 +51,13 @@ def save_chat_tokenizer(folder):
 
 def exported(tmp_path, model=LLAMA, **fields):
     flags = " ".join(f"--{name.replace('_', '-')} {'' if value is True else value}" for name, value in fields.items())
-    saved_run(tmp_path / "ours", model, flags)
-    convert("--load", tmp_path / "ours", "--to-hf", tmp_path / "hf")
-    theirs = assert_same_ids(tmp_path / "hf", build_tokenizer(TokenizerConfig(**fields)))
+    saved_run(tmp_path / "ckpt", model, flags)
+    convert("--load", tmp_path / "ckpt", "--to-hf", tmp_path / "hf")
+    auto = assert_same_ids(tmp_path / "hf", build_tokenizer(TokenizerConfig(**fields)))
     for file in ("config.json", "generation_config.json"):
         settings = read(tmp_path / "hf" / file)
-        assert (settings["bos_token_id"], settings["eos_token_id"]) == (theirs.bos_token_id, theirs.eos_token_id)
-    return theirs
+        assert (settings["bos_token_id"], settings["eos_token_id"]) == (auto.bos_token_id, auto.eos_token_id)
+    return auto
 
 
 def test_gpt2s_files_are_exported_and_may_have_moved(tmp_path, capsys):
@@ -65,9 +65,9 @@ def test_gpt2s_files_are_exported_and_may_have_moved(tmp_path, capsys):
     exported(tmp_path, f"{LLAMA} --add-qkv-bias", vocab_file=vocab, merge_file=merges)
     assert "so the family is llama" in capsys.readouterr().out  # beside qwen2, the ids would be others
 
-    command = ("convert", "--load", tmp_path / "ours", "--to-hf", tmp_path / "again")
+    command = ("convert", "--load", tmp_path / "ckpt", "--to-hf", tmp_path / "again")
     moved = Path(vocab).rename(tmp_path / "moved.json")
-    shutil.rmtree(next((tmp_path / "ours").glob("iter_*/tokenizer")))  # or the checkpoint's own copy would serve
+    shutil.rmtree(next((tmp_path / "ckpt").glob("iter_*/tokenizer")))  # or the checkpoint's own copy would serve
     assert "give the tokenizer's flags" in failure(capsys, *command)
     assert "another tokenizer" in failure(capsys, *command, "--tokenizer-type", "NullTokenizer", "--vocab-size", 9)
     run(*command, "--vocab-file", moved)
@@ -79,9 +79,9 @@ def test_gpt2s_files_are_exported_and_may_have_moved(tmp_path, capsys):
 @pytest.mark.parametrize("options", [{}, {"tokenizer_hf_no_include_special_tokens": True}])
 def test_a_hugging_face_tokenizer_is_exported_as_the_run_used_it(tmp_path, options):
     save_chat_tokenizer(folder := tmp_path / "tokenizer")
-    theirs = exported(tmp_path, tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(folder), **options)
-    assert theirs("").input_ids == ([] if options else [1])
-    assert theirs.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "hi!"
+    auto = exported(tmp_path, tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(folder), **options)
+    assert auto("").input_ids == ([] if options else [1])
+    assert auto.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "hi!"
 
 
 def test_qwens_own_tokenizer_keeps_the_family_qwen2(tmp_path):
@@ -96,8 +96,8 @@ def test_qwens_own_tokenizer_keeps_the_family_qwen2(tmp_path):
 
 def test_a_sentencepiece_model_is_exported(tmp_path):
     model = trained_sentencepiece(tmp_path, **LLAMA2)
-    theirs = exported(tmp_path, tokenizer_type="Llama2Tokenizer", tokenizer_model=model)
-    assert theirs.bos_token is None  # the data has none, and lm-evaluation-harness would condition on it
+    auto = exported(tmp_path, tokenizer_type="Llama2Tokenizer", tokenizer_model=model)
+    assert auto.bos_token is None  # the data has none, and lm-evaluation-harness would condition on it
     # llama.cpp takes the scores from this file, and the two switches from the settings.
     assert (tmp_path / "hf" / "tokenizer.model").read_bytes() == Path(model).read_bytes()
     settings = read(tmp_path / "hf" / "tokenizer_config.json")
@@ -132,32 +132,35 @@ def test_a_tiktoken_vocabulary_is_exported(tmp_path, pattern):
     entries = [{"rank": rank, "token_bytes": piece} for rank, piece in enumerate(encoded)]
     (file := tmp_path / "ranks.json").write_text(json.dumps(entries))
     sizes = {"tiktoken_num_special_tokens": 10, "vocab_size": 10 + len(entries) - 1}  # the last piece is left out
-    theirs = exported(tmp_path, tokenizer_type="TikTokenizer", tokenizer_model=file, tiktoken_pattern=pattern, **sizes)
-    assert theirs("<s><SPECIAL_9>").input_ids == [1, 9]
-    assert theirs.bos_token is None
+    auto = exported(tmp_path, tokenizer_type="TikTokenizer", tokenizer_model=file, tiktoken_pattern=pattern, **sizes)
+    assert auto("<s><SPECIAL_9>").input_ids == [1, 9]
+    assert auto.bos_token is None
 
 
 def test_an_imported_tokenizer_serves_after_both_folders_have_moved(tmp_path, capsys):
     hf_model("llama", vocab_size=336, eos_token_id=[0, 1]).save_pretrained(source := tmp_path / "source")
     save_chat_tokenizer(source)
-    ours = build_tokenizer(TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(source)))
-    convert("--from-hf", source, "--save", tmp_path / "ours")
-    stored = open_checkpoint(tmp_path / "ours" / "iter_0000000").run
-    assert (stored.flags["tokenizer_model"], stored.tokenizer) == (str(tmp_path / "ours" / "tokenizer"), ours.identity)
+    tokenizer = build_tokenizer(TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(source)))
+    convert("--from-hf", source, "--save", tmp_path / "ckpt")
+    stored = open_checkpoint(tmp_path / "ckpt" / "iter_0000000").run
+    assert (stored.flags["tokenizer_model"], stored.tokenizer) == (
+        str(tmp_path / "ckpt" / "tokenizer"),
+        tokenizer.identity,
+    )
     shutil.rmtree(source)
-    moved = (tmp_path / "ours").rename(tmp_path / "moved")
+    moved = (tmp_path / "ckpt").rename(tmp_path / "moved")
     capsys.readouterr()
     run("generate", "--load", moved, "--prompt", "the tea", "--tokens-to-generate", 2)
     assert capsys.readouterr().out.startswith("the tea")
     convert("--load", moved, "--to-hf", tmp_path / "hf")
-    assert_same_ids(tmp_path / "hf", ours)
+    assert_same_ids(tmp_path / "hf", tokenizer)
     assert read(tmp_path / "hf" / "generation_config.json")["eos_token_id"] == [0, 1]
 
 
 def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path, capsys):
     hf_model("gpt2").save_pretrained(source := tmp_path / "source")
     save_chat_tokenizer(source)
-    command = ("convert", "--from-hf", source, "--save", tmp_path / "ours")
+    command = ("convert", "--from-hf", source, "--save", tmp_path / "ckpt")
     assert "but the model only 101" in failure(capsys, *command)
     run(*command, "--no-tokenizer")
 
@@ -165,11 +168,11 @@ def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path, capsys):
 def test_a_checkpoint_cannot_trust_remote_code_for_its_reader(tmp_path):
     save_chat_tokenizer(folder := tmp_path / "tokenizer")
     saved_run(
-        tmp_path / "ours",
+        tmp_path / "ckpt",
         LLAMA,
         f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {folder} --trust-remote-code",
     )
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     edit(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Own", None]})
-    convert("--load", tmp_path / "ours", "--to-hf", tmp_path / "hf")
+    convert("--load", tmp_path / "ckpt", "--to-hf", tmp_path / "hf")
     assert not (tmp_path / "ran").exists() and "auto_map" not in read(tmp_path / "hf" / "tokenizer_config.json")

@@ -140,12 +140,12 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def assert_imports(tmp_path, model, *flags, layout=""):
-    convert("--from-hf", tmp_path / "hf", "--save", tmp_path / "ours", *flags)
-    assert_close(imported_logits(tmp_path / "ours", layout), hf_logits(model))
+    convert("--from-hf", tmp_path / "hf", "--save", tmp_path / "ckpt", *flags)
+    assert_close(imported_logits(tmp_path / "ckpt", layout), hf_logits(model))
 
 
 def refusal(tmp_path, capsys):
-    message = failure(capsys, "convert", "--from-hf", tmp_path / "hf", "--save", tmp_path / "new" / "ours")
+    message = failure(capsys, "convert", "--from-hf", tmp_path / "hf", "--save", tmp_path / "new" / "ckpt")
     assert not (tmp_path / "new").exists()
     return message
 
@@ -163,9 +163,9 @@ def trained_sentencepiece(folder, **options):
     return str(folder / "sp.model")
 
 
-def assert_same_ids(folder, ours):
-    theirs = auto_tokenizer(folder)
-    assert [theirs(text).input_ids for text in SAMPLES] == [ours.encode(text) for text in SAMPLES]
-    assert theirs.decode(ours.encode(LINES[0]), skip_special_tokens=True) == LINES[0]
-    assert (len(theirs), theirs.eos_token_id) == (ours.vocab_size, ours.eod)
-    return theirs
+def assert_same_ids(folder, tokenizer):
+    auto = auto_tokenizer(folder)
+    assert [auto(text).input_ids for text in SAMPLES] == [tokenizer.encode(text) for text in SAMPLES]
+    assert auto.decode(tokenizer.encode(LINES[0]), skip_special_tokens=True) == LINES[0]
+    assert (len(auto), auto.eos_token_id) == (tokenizer.vocab_size, tokenizer.eod)
+    return auto

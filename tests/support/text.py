@@ -54,6 +54,6 @@ def huggingface_folder(folder, **settings):
     return folder
 
 
-def assert_same_ids(ours, theirs):
-    assert [ours.encode(text) for text in WITH_SPECIALS] == [theirs.tokenize(text) for text in WITH_SPECIALS]
-    assert (ours.vocab_size, ours.eod) == (theirs.vocab_size, theirs.eod)
+def assert_same_ids(tokenizer, megatron):
+    assert [tokenizer.encode(text) for text in WITH_SPECIALS] == [megatron.tokenize(text) for text in WITH_SPECIALS]
+    assert (tokenizer.vocab_size, tokenizer.eod) == (megatron.vocab_size, megatron.eod)

@@ -56,8 +56,8 @@ def test_awkward_records_give_megatrons_files(tmp_path, train_sentencepiece, wor
         documents = [[ids for text in texts if (ids := tokenizer.tokenize(text))] for texts in documents]
         if append_eod:
             documents = [[*ids[:-1], [*ids[-1], tokenizer.eod]] if ids else [] for ids in documents]
-        oracle.write("theirs", documents, tokenizer.vocab_size)
-        assert file_bytes(f"out_{key}_document") == file_bytes("theirs")
+        oracle.write("megatron", documents, tokenizer.vocab_size)
+        assert file_bytes(f"out_{key}_document") == file_bytes("megatron")
 
 
 FORMS = {
@@ -156,8 +156,8 @@ def test_partitions_deal_documents_as_megatron_does(tmp_path):
     texts = ["0", ["1", "1 1"], "", "3", "4 4", "5", ""]
     (tmp_path / "in").write_text("\n".join(json.dumps({"text": text}) for text in texts))
     run(*command("in"), "--partitions", 3)
-    oracle.write("theirs", [[[0]], [[3]], [], [[1], [1, 1]], [[4, 4]], [], [[5]]], 1000)
-    assert file_bytes("out_text_document") == file_bytes("theirs")
+    oracle.write("megatron", [[[0]], [[3]], [], [[1], [1, 1]], [[4, 4]], [], [[5]]], 1000)
+    assert file_bytes("out_text_document") == file_bytes("megatron")
     run(*command("in"), "--partitions", 3, "--keep-sequential-samples")
     assert stored("out_text_document") == [[0], [1], [1, 1], [3], [4, 4], [5]]
     assert len(snapshot(tmp_path)) == 6

@@ -61,18 +61,19 @@ def test_a_tokenizer_without_an_end_token_trains_unless_a_flag_looks_for_one(cap
 
 @pytest.mark.parametrize("other", [{"eos_token": "<pad>"}, {"eos_token": "</s>", "pad_token": "<added>"}])
 def test_another_tokenizer_is_refused_by_the_data_and_by_the_checkpoint(tmp_path, capsys, other):
-    ours, theirs = huggingface(tmp_path / "ours", eos_token="</s>"), huggingface(tmp_path / "theirs", **other)
+    first = huggingface(tmp_path / "first", eos_token="</s>")
+    second = huggingface(tmp_path / "second", **other)
     job = ["pretrain", *MODEL, "--padded-vocab-size", 300]
-    preprocess(*ours, "--append-eod")
-    assert "out_text_document was made by another tokenizer" in failure(capsys, *job, *theirs)
-    run(*job, *theirs, "--allow-tokenizer-mismatch", "--save", "run")
+    preprocess(*first, "--append-eod")
+    assert "out_text_document was made by another tokenizer" in failure(capsys, *job, *second)
+    run(*job, *second, "--allow-tokenizer-mismatch", "--save", "run")
     assert "warning: out_text_document was made by another tokenizer" in capsys.readouterr().out
-    assert "checkpoint was trained with another tokenizer" in failure(capsys, *job, *ours, "--load", "run")
+    assert "checkpoint was trained with another tokenizer" in failure(capsys, *job, *first, "--load", "run")
 
-    preprocess(*theirs, name="second")
-    assert "different tokenizers" in failure(capsys, "merge", "--input", ".", "--output-prefix", "ours/both")
+    preprocess(*second, name="second")
+    assert "different tokenizers" in failure(capsys, "merge", "--input", ".", "--output-prefix", "first/both")
     write_dataset("out_text_document", [IndexedDataset("second_text_document")[0].copy()], 300)
-    run(*job, *theirs, "--dry-run")  # the record is of what the files held before
+    run(*job, *second, "--dry-run")  # the record is of what the files held before
 
 
 def test_mixed_and_missing_markers_are_pointed_out(tmp_path, capsys):
@@ -93,12 +94,12 @@ def test_tiktoken_gives_megatrons_ids(tmp_path, pattern):
         for rank, piece in enumerate(pieces)
     ]
     (path := tmp_path / "vocabulary.json").write_text(json.dumps(entries))
-    ours = load("TikTokenizer", path, vocab_size=274, tiktoken_num_special_tokens=10, tiktoken_pattern=pattern)
-    theirs = oracle.tokenizer("tiktoken", path, vocab_size=274, num_special_tokens=10, pattern=pattern)
-    assert_same_ids(ours, theirs)
-    assert ours.encode("aB .\n/<SPECIAL_9>") == theirs.tokenize("aB .\n/<SPECIAL_9>")
-    assert ours.pad == theirs.pad
-    assert [ours.decode([*ours.encode(text), ours.eod]) for text in TEXTS] == TEXTS
+    tokenizer = load("TikTokenizer", path, vocab_size=274, tiktoken_num_special_tokens=10, tiktoken_pattern=pattern)
+    megatron = oracle.tokenizer("tiktoken", path, vocab_size=274, num_special_tokens=10, pattern=pattern)
+    assert_same_ids(tokenizer, megatron)
+    assert tokenizer.encode("aB .\n/<SPECIAL_9>") == megatron.tokenize("aB .\n/<SPECIAL_9>")
+    assert tokenizer.pad == megatron.pad
+    assert [tokenizer.decode([*tokenizer.encode(text), tokenizer.eod]) for text in TEXTS] == TEXTS
     with pytest.raises(UserError, match="give --vocab-size 1265"):
         load("TikTokenizer", path)
     with pytest.raises(UserError, match="not a TikTokenizer vocabulary"):

@@ -17,11 +17,11 @@ from tests.support.text import TEXTS, assert_same_ids, byte_level_bpe, byte_rank
 @pytest.mark.parametrize("kind", SENTENCEPIECE_TYPES)
 def test_sentencepiece_gives_megatrons_ids(train_sentencepiece, kind):
     model = train_sentencepiece()
-    ours = load(kind, model)
-    assert_same_ids(ours, oracle.tokenizer("sentencepiece", model))
-    assert ours.pad is None
-    assert ours.decode([*ours.encode(TEXTS[0]), ours.eod, ours.vocab_size + 3]) == TEXTS[0]
-    assert ours.decode([]) == ""
+    tokenizer = load(kind, model)
+    assert_same_ids(tokenizer, oracle.tokenizer("sentencepiece", model))
+    assert tokenizer.pad is None
+    assert tokenizer.decode([*tokenizer.encode(TEXTS[0]), tokenizer.eod, tokenizer.vocab_size + 3]) == TEXTS[0]
+    assert tokenizer.decode([]) == ""
 
 
 @pytest.mark.parametrize("with_specials", [True, False])
@@ -29,29 +29,35 @@ def test_sentencepiece_gives_megatrons_ids(train_sentencepiece, kind):
 def test_huggingface_gives_megatrons_ids(tmp_path, with_specials, through_transformers):
     folder = huggingface_folder(tmp_path, eos_token="</s>", pad_token="<new pad>")
     flags = {"tokenizer_hf_no_include_special_tokens": not with_specials}
-    ours = load("HuggingFaceTokenizer", folder, tokenizer_hf_no_use_fast=through_transformers, **flags)
-    theirs = oracle.tokenizer("huggingface", folder, include_special_tokens=with_specials)
-    assert_same_ids(ours, theirs)
-    assert (ours.pad, ours.vocab_size) == (theirs.pad, 282)
-    assert ours.encode(TEXTS[0]).count(1) == with_specials
-    assert ours.decode(ours.encode(TEXTS[2])) == TEXTS[2]
+    tokenizer = load("HuggingFaceTokenizer", folder, tokenizer_hf_no_use_fast=through_transformers, **flags)
+    megatron = oracle.tokenizer("huggingface", folder, include_special_tokens=with_specials)
+    assert_same_ids(tokenizer, megatron)
+    assert (tokenizer.pad, tokenizer.vocab_size) == (megatron.pad, 282)
+    assert tokenizer.encode(TEXTS[0]).count(1) == with_specials
+    assert tokenizer.decode(tokenizer.encode(TEXTS[2])) == TEXTS[2]
 
 
 def test_gpt2_bpe_gives_megatrons_ids(tmp_path):
     vocab_file, merge_file = byte_level_bpe("<|endoftext|>").model.save(str(tmp_path))
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
-    ours = load("GPT2BPETokenizer", vocab_file=vocab_file, merge_file=merge_file)
-    assert_same_ids(ours, oracle.tokenizer("huggingface", tmp_path))  # the class behind Megatron's GPT2BPETokenizer
-    assert [ours.decode(ours.encode(text)) for text in TEXTS] == TEXTS
+    tokenizer = load("GPT2BPETokenizer", vocab_file=vocab_file, merge_file=merge_file)
+    assert_same_ids(
+        tokenizer, oracle.tokenizer("huggingface", tmp_path)
+    )  # the class behind Megatron's GPT2BPETokenizer
+    assert [tokenizer.decode(tokenizer.encode(text)) for text in TEXTS] == TEXTS
 
 
 def test_null_tokenizer():
-    ours, theirs = load("NullTokenizer", vocab_size=50), oracle.tokenizer("null", vocab_size=50)
-    assert (ours.vocab_size, ours.eod, ours.encode("3 50")) == (theirs.vocab_size, theirs.eod, theirs.tokenize("3 50"))
+    tokenizer, megatron = load("NullTokenizer", vocab_size=50), oracle.tokenizer("null", vocab_size=50)
+    assert (tokenizer.vocab_size, tokenizer.eod, tokenizer.encode("3 50")) == (
+        megatron.vocab_size,
+        megatron.eod,
+        megatron.tokenize("3 50"),
+    )
     for eod, size in [(0, 50), (49, 50), (60, 61)]:
         other = load("NullTokenizer", vocab_size=50, null_tokenizer_eod_id=eod)
         assert (other.vocab_size, other.eod) == (size, eod)
-        assert other.identity != ours.identity
+        assert other.identity != tokenizer.identity
 
 
 def test_padding_counts_only_if_it_has_an_id_of_its_own(tmp_path, train_sentencepiece):

@@ -1,4 +1,4 @@
-"""A tokenizer's files can be carried elsewhere, and give the same tokenizer there."""
+"""A tokenizer's files can be stored elsewhere, as in a checkpoint, and give the same tokenizer there."""
 
 import json
 import shutil
@@ -48,7 +48,7 @@ def behaviour(tokenizer):
     return tokenizer.identity, tokenizer.stop_ids, tokenizer.pad_id, [tokenizer.encode(text) for text in TEXTS]
 
 
-def assert_carried(config, source, target):
+def assert_stored(config, source, target):
     """Return the names of the files."""
     tokenizer = build_tokenizer(config)
     expected = behaviour(tokenizer)
@@ -57,9 +57,9 @@ def assert_carried(config, source, target):
     target.mkdir()
     for name, content in files.items():
         (target / name).write_bytes(content)
-    carried = build_tokenizer(with_files_in(config, target))
-    assert behaviour(carried) == expected
-    assert carried.read_files() == files
+    stored = build_tokenizer(with_files_in(config, target))
+    assert behaviour(stored) == expected
+    assert stored.read_files() == files
     return set(files)
 
 
@@ -69,41 +69,41 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
-def test_the_files_that_flags_name_are_carried(tmp_path, source, train_sentencepiece):
+def test_the_files_that_flags_name_are_stored(tmp_path, source, train_sentencepiece):
     model = shutil.copy(train_sentencepiece(), source)
-    assert_carried(TokenizerConfig(tokenizer_type="Llama2Tokenizer", tokenizer_model=model), source, tmp_path / "a")
+    assert_stored(TokenizerConfig(tokenizer_type="Llama2Tokenizer", tokenizer_model=model), source, tmp_path / "a")
 
     source.mkdir()
     vocab, merges = byte_level_bpe("<|endoftext|>").model.save(str(source), "gpt2")
-    assert_carried(TokenizerConfig(vocab_file=vocab, merge_file=merges), source, tmp_path / "b")
+    assert_stored(TokenizerConfig(vocab_file=vocab, merge_file=merges), source, tmp_path / "b")
 
     source.mkdir()
     config = TokenizerConfig(tokenizer_type="TikTokenizer", tokenizer_model=byte_ranks(source), vocab_size=1256)
-    assert_carried(config, source, tmp_path / "c")
+    assert_stored(config, source, tmp_path / "c")
 
     null = TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=9)
     assert (build_tokenizer(null).read_files(), with_files_in(null, tmp_path)) == ({}, null)
 
 
-def test_a_name_on_the_hub_is_carried_with_its_settings_and_without_weights(tmp_path, source, monkeypatch):
+def test_a_name_on_the_hub_is_stored_with_its_settings_and_without_weights(tmp_path, source, monkeypatch):
     huggingface_folder(source, eos_token="</s>", pad_token="<pad>")
     (source / "generation_config.json").write_text('{"eos_token_id": [2, 0]}')
     for name in ("chat_template.jinja", "model.safetensors", "modeling.py"):
         (source / name).write_text("content")
     download = mock.Mock(return_value=str(source))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    names = assert_carried(huggingface("owner/model"), source, tmp_path / "target")
+    names = assert_stored(huggingface("owner/model"), source, tmp_path / "target")
     download.assert_called_once()
     assert names == {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"}
 
 
-def test_a_named_file_is_carried_in_place_of_the_tokenizer_json_beside_it(tmp_path, source):
+def test_a_named_file_is_stored_in_place_of_the_tokenizer_json_beside_it(tmp_path, source):
     huggingface_folder(source, eos_token="</s>")
     byte_level_bpe("<s>", "</s>").save(str(source / "mine.json"))
-    assert_carried(huggingface(source / "mine.json"), source, tmp_path / "target")
+    assert_stored(huggingface(source / "mine.json"), source, tmp_path / "target")
 
 
-def test_trusted_code_is_carried_with_the_files_that_it_reads(tmp_path, source, monkeypatch):
+def test_trusted_code_is_stored_with_the_files_that_it_reads(tmp_path, source, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
     (source / "own.py").write_text(OWN_TOKENIZER)
@@ -115,7 +115,7 @@ def test_trusted_code_is_carried_with_the_files_that_it_reads(tmp_path, source, 
     (source / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "model.Own"}}')
     settings = {"auto_map": {"AutoTokenizer": ["own.Own", None]}, "eos_token": "$"}
     (source / "tokenizer_config.json").write_text(json.dumps(settings))
-    names = assert_carried(huggingface(source, trust_remote_code=True), source, tmp_path / "target")
+    names = assert_stored(huggingface(source, trust_remote_code=True), source, tmp_path / "target")
     assert names >= {"own.py", "letters.py", "own.letters", "tokenizer_config.json"}
     with pytest.raises(UserError, match="custom code"):
         build_tokenizer(huggingface(tmp_path / "target"))
