@@ -5,7 +5,7 @@ Every worker imports this module, so it imports neither numpy nor the file reade
 
 import itertools
 import json
-import multiprocessing
+import multiprocessing.connection
 import os
 import reprlib
 import signal
@@ -13,7 +13,7 @@ import threading
 from array import array
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -155,35 +155,45 @@ def parallel_map(
     function: Callable[[Task], Result], tasks: Iterator[Task], num_workers: int
 ) -> Generator[Result, None, None]:
     """Like `map`, in worker processes and with a bounded number of tasks in flight. Closing it ends the workers."""
+    from megalite.fs import signal_handler  # not at the top, where each worker would load numpy with it
+
     first_tasks = list(itertools.islice(tasks, num_workers))
-    num_workers = len(first_tasks)
-    tasks = itertools.chain(first_tasks, tasks)
-    if num_workers < 2:
-        yield from map(function, tasks)
+    if len(first_tasks) < 2:
+        yield from map(function, itertools.chain(first_tasks, tasks))
         return
     context = multiprocessing.get_context("spawn")  # a fork would inherit the locks that other threads hold
     pool = ProcessPoolExecutor(num_workers, context, initializer=_init_worker, initargs=(function,))
-    in_flight: deque[Future] = deque()
     try:
+        # These tasks start the workers, which inherit the handler: only the parent answers Ctrl-C.
+        with signal_handler(signal.SIG_IGN, signal.SIGINT):
+            in_flight = deque(pool.submit(_run_task, task) for task in first_tasks)
         for task in tasks:
-            in_flight.append(_submit(pool, task))
+            in_flight.append(pool.submit(_run_task, task))
             if len(in_flight) >= TASKS_PER_WORKER * num_workers:
-                yield in_flight.popleft().result()
+                yield _wait_for_result(pool, in_flight.popleft())
         while in_flight:
-            yield in_flight.popleft().result()
+            yield _wait_for_result(pool, in_flight.popleft())
     except BrokenExecutor:
         raise UserError("a worker process died; if memory ran out, lower --workers") from None
     finally:
-        pool.shutdown(cancel_futures=True)
+        _kill_pool(pool)
 
 
-def _submit(pool: ProcessPoolExecutor, task: Any) -> Future:
-    """Submit with SIGINT blocked. A worker that starts now inherits that, so only the parent answers Ctrl-C."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        return pool.submit(_run_task, task)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+def _wait_for_result(pool: ProcessPoolExecutor, future: Future) -> Any:
+    """Wait for a task. The pool itself would hang on a worker that dies halfway through sending a result."""
+    while not wait([future], timeout=1).done:
+        if multiprocessing.connection.wait([worker.sentinel for worker in pool._processes.values()], timeout=0):
+            raise BrokenExecutor
+    return future.result()
+
+
+def _kill_pool(pool: Any) -> None:
+    """Stop at once. The pool's threads see a half-sent message end only if this process closes its pipe ends too."""
+    pool._call_queue._reader.close()
+    pool._result_queue._writer.close()
+    for worker in pool._processes.values():
+        worker.kill()
+    pool.shutdown()
 
 
 _worker_function: Callable[[Any], Any]  # set once in each worker, so that the function keeps its state between tasks
@@ -192,6 +202,7 @@ _worker_function: Callable[[Any], Any]  # set once in each worker, so that the f
 def _init_worker(function: Callable[[Any], Any]) -> None:
     global _worker_function
     _worker_function = function
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the pool may start a worker later than the others
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or loading numpy would start a thread for each core in each worker
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -63,9 +63,19 @@ def test_a_failed_write_leaves_nothing(tmp_path):
     assert list(snapshot(tmp_path)) == ["in"]
 
 
-def test_a_dead_worker_is_an_error_and_not_a_hang():
+DIE = "import os; os.kill(os.getpid(), 9)"
+# The worker announces a message of 1,000 bytes, and sends none of them.
+DIE_WHILE_SENDING = f"""
+from multiprocessing.connection import Connection
+Connection._send_bytes = lambda self, message: (self._send((1000).to_bytes(4, "big")), exec({DIE!r}))
+"""
+
+
+@pytest.mark.parametrize("death", [DIE, DIE_WHILE_SENDING], ids=["in a task", "while sending a result"])
+def test_a_dead_worker_is_an_error_and_not_a_hang(death):
+    large_task = "pass".ljust(300_000)  # more than a pipe holds, like a batch
     with pytest.raises(UserError, match="a worker process died"):
-        list(parallel_map(signal.raise_signal, iter([signal.SIGWINCH] * 5 + [signal.SIGKILL]), 2))
+        list(parallel_map(exec, iter([large_task] * 3 + [death] + [large_task] * 9), 2))
     assert not multiprocessing.active_children()
 
 
