@@ -188,9 +188,9 @@ def _wait_for_result(pool: ProcessPoolExecutor, future: Future) -> Any:
 
 
 def _kill_pool(pool: Any) -> None:
-    """Stop at once. The pool's threads see a half-sent message end only if this process closes its pipe ends too."""
-    pool._call_queue._reader.close()
-    pool._result_queue._writer.close()
+    """Stop the workers at once, and keep the pool's threads from waiting for a half-sent message."""
+    pool._call_queue.cancel_join_thread()  # before Python 3.11.5, it stays blocked in sending a task
+    pool._result_queue._writer.close()  # the reader sees the end of the pipe only when every writer has closed it
     for worker in pool._processes.values():
         worker.kill()
     pool.shutdown()
