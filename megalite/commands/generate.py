@@ -30,8 +30,8 @@ def main(argv: Sequence[str]) -> None:
 
     model, tokenizer = load_for_inference(config.load, given)
     prompt = tokenizer.encode(config.prompt) if config.prompt else []
-    stream = sample(
+    tokens = sample(
         model, prompt or [tokenizer.eod], tokenizer.vocab_size, config.temperature, config.top_k, config.seed
     )
-    document = itertools.takewhile(lambda token: token not in tokenizer.stop_ids, stream)
+    document = itertools.takewhile(lambda token: token not in tokenizer.stop_ids, tokens)
     print(tokenizer.decode([*prompt, *itertools.islice(document, config.tokens_to_generate)]))

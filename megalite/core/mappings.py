@@ -30,7 +30,8 @@ class _AllReduce(torch.autograd.Function):
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, dim: int) -> Tensor:
-        ctx.group, ctx.dim = group, dim
+        ctx.group = group
+        ctx.dim = dim
         return group.all_gather(x, dim).wait()
 
     @staticmethod
@@ -41,7 +42,8 @@ class _AllGather(torch.autograd.Function):
 class _ReduceScatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, dim: int) -> Tensor:
-        ctx.group, ctx.dim = group, dim
+        ctx.group = group
+        ctx.dim = dim
         return group.reduce_scatter(x, dim).wait()
 
     @staticmethod
@@ -51,18 +53,18 @@ class _ReduceScatter(torch.autograd.Function):
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        ctx.back = group, received, sent
-        return group.all_to_all(x, sent, received).wait()
+    def forward(ctx: Any, x: Tensor, group: Group, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
+        ctx.reverse = group, receive_counts, send_counts
+        return group.all_to_all(x, send_counts, receive_counts).wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return all_to_all(grad, *ctx.back), None, None, None
+        return all_to_all(grad, *ctx.reverse), None, None, None
 
 
-def all_to_all(x: Tensor, group: Group, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-    """Give each rank in turn that many rows, and join what they give."""
-    return x if group.size == 1 else _AllToAll.apply(x, group, sent, received)
+def all_to_all(x: Tensor, group: Group, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
+    """Send `send_counts[i]` rows to rank i, and concatenate the rows that arrive."""
+    return x if group.size == 1 else _AllToAll.apply(x, group, send_counts, receive_counts)
 
 
 def all_reduce(x: Tensor, group: Group, *, in_place: bool = False) -> Tensor:
@@ -71,12 +73,12 @@ def all_reduce(x: Tensor, group: Group, *, in_place: bool = False) -> Tensor:
 
 
 def all_gather(x: Tensor, group: Group, dim: int = 0) -> Tensor:
-    """Join the ranks' tensors, which have one shape, in rank order."""
+    """Concatenate the ranks' tensors, which have one shape, in rank order."""
     return x if group.size == 1 else _AllGather.apply(x, group, dim)
 
 
 def reduce_scatter(x: Tensor, group: Group, dim: int = 0) -> Tensor:
-    """Sum over the group, and keep this rank's part."""
+    """Sum over the group, and keep this rank's shard."""
     if x.shape[dim] % group.size:
         raise UserError(f"{group.size} ranks cannot share dimension {dim} of a tensor of shape {tuple(x.shape)}")
     return x if group.size == 1 else _ReduceScatter.apply(x, group, dim)

@@ -21,13 +21,13 @@ class Dashboards:
         self._clients: dict[str, Any] = {}
         flags = config.logging
         if flags.tensorboard_dir:
-            with self._surviving("tensorboard"):
+            with self._disabled_on_error("tensorboard"):
                 from torch.utils.tensorboard import SummaryWriter
 
                 writer = SummaryWriter(flags.tensorboard_dir, max_queue=flags.tensorboard_queue_size)
                 self._clients["tensorboard"] = writer
         if flags.wandb_project:
-            with self._surviving("wandb"):
+            with self._disabled_on_error("wandb"):
                 import wandb
 
                 directory = Path(flags.wandb_save_dir or Path(config.checkpoint.save or ".", "wandb"))
@@ -44,18 +44,18 @@ class Dashboards:
 
     def record(self, values: Mapping[str, float], iteration: int, samples: int) -> None:
         if writer := self._clients.get("tensorboard"):
-            with self._surviving("tensorboard"):
+            with self._disabled_on_error("tensorboard"):
                 for tag, value in values.items():
                     writer.add_scalar(tag, value, iteration)
                     if not tag.startswith(_BY_STEP_ONLY):
                         writer.add_scalar(f"{tag} vs samples", value, samples)
         if run := self._clients.get("wandb"):
-            with self._surviving("wandb"):
+            with self._disabled_on_error("wandb"):
                 run.log({**values, "samples vs steps": samples}, step=iteration)
 
     def close(self, *, failed: bool) -> None:
         if writer := self._clients.get("tensorboard"):
-            with self._surviving("tensorboard"):
+            with self._disabled_on_error("tensorboard"):
                 writer.close()
         if run := self._clients.get("wandb"):
             finishing = threading.Thread(target=self._finish, args=(run, failed), daemon=True)
@@ -65,11 +65,11 @@ class Dashboards:
                 self._report("warning: wandb has not sent everything; `wandb sync` sends the rest")
 
     def _finish(self, run: Any, failed: bool) -> None:
-        with self._surviving("wandb"):
+        with self._disabled_on_error("wandb"):
             run.finish(exit_code=int(failed))
 
     @contextmanager
-    def _surviving(self, name: str) -> Iterator[None]:
+    def _disabled_on_error(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # whatever a client raises, the training is worth more
@@ -79,12 +79,13 @@ class Dashboards:
 
 
 def _run_id(save: str | None, resumed: bool) -> str | None:
-    """Kept beside the checkpoints, so that a resumed job continues its W&B run."""
+    """Return the W&B run id, which is kept beside the checkpoints so that a resumed job continues its run."""
     if not save or "WANDB_RUN_ID" in os.environ:
         return None
     path = Path(save, "wandb", "run-id.txt")
     if resumed and path.exists() and (stored := path.read_text().strip()):
         return stored
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(fresh := secrets.token_hex(6))
-    return fresh
+    run_id = secrets.token_hex(6)
+    path.write_text(run_id)
+    return run_id

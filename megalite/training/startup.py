@@ -58,7 +58,7 @@ class Session:
 
 
 def start(config: Config, mpu: MPU, recipe: Recipe, *, quiet: bool = False) -> Session:
-    """If a checkpoint proves damaged, all ranks begin again from the one before: the data and flags depend on it."""
+    """Set up this rank. If a checkpoint proves damaged, all ranks begin again from the one before it."""
     report = print_line if mpu.rank == 0 and not quiet else lambda line: None
     damaged: dict[str, str] = {}
     while True:
@@ -93,7 +93,7 @@ def _start_from(
     trainer = Trainer(config, mpu, kernels, model, objective, scheduler)
     changes = union(mpu.world.gather_json(local_changes))
     if not quiet:
-        _describe(trainer, kernels, report)
+        _report_job(trainer, kernels, report)
     saver = CheckpointSaver(job, trainer.store, mpu.world, report)
     session = Session(
         job=job, trainer=trainer, kernels=kernels, data=data, saver=saver, modifications=changes, report=report
@@ -140,7 +140,7 @@ def build_model(setup: Setup, recipe: Recipe, seed: int) -> tuple[Model, Objecti
     return model, objective
 
 
-def _describe(trainer: Trainer, kernels: Kernels, report: Report) -> None:
+def _report_job(trainer: Trainer, kernels: Kernels, report: Report) -> None:
     config = trainer.config
     mpu = trainer.mpu
     parameters = sum(spec.box.numel for spec in trainer.store.specs.values())
@@ -148,7 +148,7 @@ def _describe(trainer: Trainer, kernels: Kernels, report: Report) -> None:
     report(
         f"{parameters:,} parameters in {config.compute.precision} on {mpu.world.size} x {mpu.device.type}: "
         f"{mpu.layout}, ZeRO stage {config.parallel.sharding_stage}, "
-        f"{config.microbatches} microbatches of {micro_batch} a step on each data rank"
+        f"{config.microbatches} microbatches of {micro_batch} a step on each DP rank"
     )
     if mpu.pp.size > 1:
         report(describe_stages(config, trainer.stages))
@@ -156,7 +156,7 @@ def _describe(trainer: Trainer, kernels: Kernels, report: Report) -> None:
         report(
             f"aux_loss balances each microbatch, so another layout is the same run at --micro-batch-size {micro_batch}"
         )
-    _describe_kernels(config, mpu, kernels, report)
+    _report_kernels(config, mpu, kernels, report)
     if config.model.attention_dropout and kernels.fused_attention_dropout:
         report("attention dropout masks depend on the layout; with --deterministic-mode they do not, at some cost")
     if "core_attn" in config.compute.recomputed_modules:
@@ -170,7 +170,7 @@ def _describe(trainer: Trainer, kernels: Kernels, report: Report) -> None:
         print_line(f" > number of parameters on (tensor, pipeline) model parallel rank {place}: {held}")
 
 
-def _describe_kernels(config: Config, mpu: MPU, kernels: Kernels, report: Report) -> None:
+def _report_kernels(config: Config, mpu: MPU, kernels: Kernels, report: Report) -> None:
     """All ranks call this. A package may be broken on one node alone, so differences from rank 0 are reported."""
     chosen = kernels.describe(
         attention_dropout=config.model.attention_dropout > 0, experts=bool(config.model.num_experts)
