@@ -14,6 +14,9 @@ from megalite.hf.families import FAMILIES, FC1, FC2, PROJECTION, QKV, Family, HF
 # The constants of --use-rope-scaling.
 _LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 _NULLABLE_KEYS = ("n_inner", "num_key_value_heads", "head_dim")  # null follows from other sizes, here as there
+# Fields of layer specs that may differ in an export: the adapter adds zero biases, repeats KV heads and permutes rotary
+# channels, and dropout does not change what the weights compute.
+_CONVERTED_FIELDS = ("bias", "qkv_bias", "output_bias", "kv_heads", "interleaved", "dropout")
 _FULL = "full_attention"
 _SLIDING = "sliding_attention"
 _ACTIVATION_NAMES = {"swiglu": "--swiglu", "squared_relu": "--squared-relu", "gelu": "GELU", "gelu_tanh": "GELU"}
@@ -282,6 +285,25 @@ def to_hf_config(family: Family, config: ModelConfig, vocab_size: int, seq_lengt
     if family.rope:
         hf_config |= _rope_keys(config)
     return hf_config | {key: values[field] for field, key in family.export_only_keys.items()}
+
+
+def check_same_layers(config: ModelConfig, exported: HFModel) -> None:
+    """Refuse an export that would lose a field of a layer spec, as of a variant that no family knows yet."""
+    for layer, specs in enumerate(zip(config.layer_specs, exported.config.layer_specs, strict=True)):
+        wanted, found = (_spec_fields(dataclasses.asdict(spec)) for spec in specs)
+        lost = [name for name in wanted | found if wanted.get(name) != found.get(name)]
+        if lost:
+            raise UserError(f"{exported.family.name} cannot express this model: layer {layer} has another {lost[0]}")
+
+
+def _spec_fields(spec: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    fields = {}
+    for name, value in spec.items():
+        if isinstance(value, dict):
+            fields |= _spec_fields(value, f"{prefix}{name}.")
+        elif name not in _CONVERTED_FIELDS:
+            fields[prefix + name] = value
+    return fields
 
 
 def _linears_with_bias(config: ModelConfig) -> tuple[str, ...]:

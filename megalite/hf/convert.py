@@ -22,7 +22,7 @@ from megalite.core.sharding import Box
 from megalite.core.train_state import TrainState
 from megalite.data.tokenizer.huggingface import HF_FILES, VOCABULARY_FILES, read_json_object
 from megalite.errors import Report, UserError
-from megalite.hf.config import fitting_families, from_hf_config, to_hf_config
+from megalite.hf.config import check_same_layers, fitting_families, from_hf_config, to_hf_config
 from megalite.hf.families import EMBEDDING, Family
 from megalite.hf.files import (
     INDEX_SUFFIX,
@@ -133,7 +133,9 @@ def export_model(
     dtype_name = dtype_name or _trained_dtype(checkpoint)
     hf_config = to_hf_config(family, config, run.vocab_size, run.flags.get("seq_length"))
     hf_config |= {"dtype": dtype_name, "torch_dtype": dtype_name, **tokenizer.token_ids}
-    adapter = StateDictAdapter(from_hf_config(hf_config))
+    exported = from_hf_config(hf_config)
+    check_same_layers(config, exported)
+    adapter = StateDictAdapter(exported)
     del checkpoint  # and with it the pages that it has mapped
     with atomic_output_folder("--to-hf", folder, move_last=["config.json"]) as temporary:
         _write_weights(path, temporary, adapter, getattr(torch, dtype_name), shard_bytes)
