@@ -12,14 +12,17 @@ _TITLES = {
     "tp": "2 tensor ranks, against torch's",
     "pp": "2 pipeline ranks, against torch's",
 }
-_LEFT, _WIDTH, _ROW = 290, 380, 17
+_LEFT = 290  # pixels
+_WIDTH = 380
+_ROW = 17
 
 
 def chart(report: dict[str, Any]) -> str:
-    """A bar is the median against the fastest peer, and the line on it the range."""
+    """Return an SVG. A bar is the median speedup over the fastest peer, and the line on it is the range."""
     results = [result for result in report["results"] if result["case"] in _TITLES]
     ratios = [min(side["ratio"] for side in list(result["sides"].values())[1:]) for result in results]
-    scale, y = _WIDTH / max([2, *(high for _, _, high in ratios)]), 44
+    scale = _WIDTH / max([2, *(high for _, _, high in ratios)])
+    y = 44
     title = f"Tokens per second over the fastest peer's, in {report['precision']} on {report['device']}"
     parts = [f'<text x="10" y="22" font-weight="bold">{escape(title)}</text>']
     for case, rows in itertools.groupby(zip(results, ratios, strict=True), lambda row: row[0]["case"]):

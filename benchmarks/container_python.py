@@ -1,4 +1,4 @@
-"""Run Python with these arguments, on the machine's own CUDA build of torch if it has one that megalite supports.
+"""Run Python with these arguments, on the machine's CUDA build of torch if it has one that megalite supports.
 
 A container brings torch, apex and flash-attn, which the .venv of `make demo` would hide. So .venv only supplies the
 packages that the container lacks. This file needs nothing but the standard library.
@@ -24,8 +24,8 @@ def main() -> None:
     python = os.path.realpath(sys.executable) if Path(sys.prefix).resolve() == venv else sys.executable
     probe = subprocess.run([python, "-c", _PROBE], capture_output=True, text=True)
     if probe.returncode == 0:
-        spare = venv / f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
-        os.environ["PYTHONPATH"] = f"{probe.stdout.splitlines()[-1]}:{spare}"
+        venv_packages = venv / f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
+        os.environ["PYTHONPATH"] = f"{probe.stdout.splitlines()[-1]}:{venv_packages}"
     elif (venv / "bin/python").exists():
         reason = probe.stderr.strip().rpartition("\n")[2]
         print(f"Using .venv, and not {python}: {reason}", flush=True)

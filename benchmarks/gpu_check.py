@@ -1,6 +1,6 @@
 """Check every GPU path against plain torch in fp64, then time and profile a 1.3B model: make gpu-check
 
-It needs no network and installs nothing. The report is rewritten after each result, so a run may be cut short.
+It needs no network and installs nothing. The report is rewritten after each result, so a run may be interrupted.
 Without a GPU it takes the same steps at a small size, which checks no GPU.
 """
 
@@ -43,7 +43,8 @@ class Report:
     """Prints each result, and keeps the JSON file up to date."""
 
     def __init__(self, path: Path, machine: dict[str, str], *, real_gpu: bool) -> None:
-        self._path, self._started = path, time.monotonic()
+        self._path = path
+        self._started = time.monotonic()
         self.results: list[Result] = []
         self._content = {"version": _REPORT_VERSION, "real_gpu": real_gpu, "finished": False, "machine": machine}
         self._device = machine["device"].split(",")[0]
@@ -66,34 +67,39 @@ class Report:
         self._write()
 
     def _write(self) -> None:
-        draft = self._path.with_name(f"{self._path.name}.partial")
-        draft.write_text(json.dumps(self._content | {"results": self.results}, indent=1) + "\n")
-        draft.replace(self._path)
+        temporary = self._path.with_name(f"{self._path.name}.partial")
+        temporary.write_text(json.dumps(self._content | {"results": self.results}, indent=1) + "\n")
+        temporary.replace(self._path)
 
 
 def waves(checks: Sequence[Check], gpus: int, processes: int, *, exclusive: bool) -> Iterator[Wave]:
-    """Most of a check's time is compiling, so those of one rank share GPUs. NCCL's do not, since they could hang."""
-    alone = [check for check in checks if check.ranks == 1]
+    """Yield the checks that can run at the same time.
+
+    Most of a check's time is compilation, so single-rank checks share GPUs. Those over NCCL could hang if they did.
+    """
+    single_rank = [check for check in checks if check.ranks == 1]
+    multi_rank = [check for check in checks if check.ranks > 1]
     width = min(processes, gpus) if exclusive else processes
-    for first in range(0, len(alone), width):
-        yield [(check, index % gpus) for index, check in enumerate(alone[first : first + width])]
+    for first in range(0, len(single_rank), width):
+        yield [(check, index % gpus) for index, check in enumerate(single_rank[first : first + width])]
     wave: Wave = []
-    for check in (check for check in checks if check.ranks > 1):
+    for check in multi_rank:
         used = sum(other.ranks for other, _ in wave)
         if wave and used + check.ranks > min(gpus, processes):
             yield wave
-            wave, used = [], 0
+            wave = []
+            used = 0
         wave.append((check, used))
     if wave:
         yield wave
 
 
 def run_checks(report: Report, gpus: int, *, small: bool) -> None:
-    """With no `gpus`, on the CPU."""
-    room = gpus or _RANKS_ON_A_CPU
+    """Run every check that fits on the GPUs, or on the CPU if `gpus` is 0."""
+    max_ranks = gpus or _RANKS_ON_A_CPU
     processes = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    possible = [check for check in CHECKS if check.ranks <= room]
-    for wave in waves(possible, room, processes, exclusive=gpus_are_exclusive()):
+    possible = [check for check in CHECKS if check.ranks <= max_ranks]
+    for wave in waves(possible, max_ranks, processes, exclusive=gpus_are_exclusive()):
         with ThreadPoolExecutor(len(wave)) as pool:
             names = {
                 pool.submit(run_check, check, first if gpus else None, small=small): check.name for check, first in wave
@@ -106,7 +112,7 @@ def run_checks(report: Report, gpus: int, *, small: bool) -> None:
 
 
 def measurements(*, on_gpu: bool) -> dict[str, Callable[[], Result]]:
-    """In order of their worth."""
+    """Return the benchmarks and the profile, the most valuable first."""
     if on_gpu:
         workload = Workload(shape=SHAPES["1.3B"], steps=4, microbatches=8)
         return {
@@ -115,10 +121,9 @@ def measurements(*, on_gpu: bool) -> dict[str, Callable[[], Result]]:
             "124M beside the peer": functools.partial(_benchmark, "--shapes 124M --micro-batch 16"),
         }
     workload = Workload(shape=SHAPES["tiny"], steps=3, bf16=throughput.has_bf16(torch.device("cpu")))
+    flags = "--shapes tiny" if workload.bf16 else "--shapes tiny --fp32"
     return {
-        "a tiny model beside the peer": functools.partial(
-            _benchmark, f"--shapes tiny {'--fp32' * (not workload.bf16)}"
-        ),
+        "a tiny model beside the peer": functools.partial(_benchmark, flags),
         "profile of a tiny step": functools.partial(profile_result, workload, on_gpu=False),
     }
 
@@ -129,7 +134,7 @@ def _benchmark(flags: str) -> Result:
 
 
 def profile_result(workload: Workload, *, on_gpu: bool) -> Result:
-    profile = _in_own_process(functools.partial(profile_step, workload), on_gpu=on_gpu)
+    profile = _in_subprocess(functools.partial(profile_step, workload), on_gpu=on_gpu)
     if not profile["launches"]:
         return {"status": "not run", "error": "the profiler saw no kernel: this node does not let CUPTI start"}
     print(f"\na step takes {profile['step_ms']:.1f} ms, and its kernels {profile['kernel_ms']:.1f} ms")
@@ -142,8 +147,8 @@ def _describe_machine(mpu: MPU) -> dict[str, str]:
     return {"interpreter": sys.executable} | system_info(Kernels(ComputeConfig(bf16=True, no_compile=True), mpu.device))
 
 
-def _in_own_process(function: Callable[[MPU], Any], *, on_gpu: bool) -> Any:
-    """This process must open no context, since a GPU in exclusive mode has only one."""
+def _in_subprocess(function: Callable[[MPU], Any], *, on_gpu: bool) -> Any:
+    """Call `function` in a child. This process must create no CUDA context: a GPU in exclusive mode has only one."""
     return LocalRanks(start_method="forkserver", on_gpus=on_gpu).run(Layout(), function)[0]
 
 
@@ -156,12 +161,15 @@ def main() -> None:
     multiprocessing.set_forkserver_preload(["torch._dynamo", "benchmarks.gpu_checks"])
 
     gpus = torch.cuda.device_count() if has_gpus() else 0
-    machine = _in_own_process(_describe_machine, on_gpu=gpus > 0) | {"GPUs": str(gpus)}
+    machine = _in_subprocess(_describe_machine, on_gpu=gpus > 0) | {"GPUs": str(gpus)}
     del machine["kernels"]  # each check names its own
     real_gpu = gpus > 0 and not machine["device"].startswith("Null GPU")
     report = Report(path, machine, real_gpu=real_gpu)
     print(*(f"{name:<15}{fact}" for name, fact in machine.items()), sep="\n")
-    banner = "" if real_gpu else f"\n*** NO GPU IS CHECKED: this runs on the {'null GPU' if gpus else 'CPU'} ***\n"
+    banner = ""
+    if not real_gpu:
+        stand_in = "null GPU" if gpus else "CPU"
+        banner = f"\n*** NO GPU IS CHECKED: this runs on the {stand_in} ***\n"
     print(banner, flush=True)
 
     run_checks(report, gpus, small=not real_gpu)
@@ -177,7 +185,8 @@ def main() -> None:
     report.finish()
 
     print(f"\nKernels that passed a check: {', '.join(sorted(checked))}\nThe report is in {path}{banner}")
-    if failed := [result["name"] for result in report.results if result["status"] == "FAILED"]:
+    failed = [result["name"] for result in report.results if result["status"] == "FAILED"]
+    if failed:
         raise UserError(f"these failed: {'; '.join(failed)}")
 
 

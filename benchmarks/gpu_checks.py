@@ -1,4 +1,4 @@
-"""The correctness checks of `make gpu-check`. Each is one rank's part, and returns the optional kernels that it ran."""
+"""The correctness checks of `make gpu-check`. Each runs on every rank, and returns the optional kernels that it ran."""
 
 import contextlib
 import functools
@@ -47,7 +47,7 @@ PP = "--num-layers 4 --pipeline-model-parallel-size 2 --pipeline-schedule"
 
 
 def verified(config: Config, mpu: MPU) -> Collection[str]:
-    """As `megalite verify`: against plain torch in fp64, on one process."""
+    """Compare the job with plain torch in fp64 on one process, as `megalite verify` does."""
     config, recipe, _ = prepare(config, RECIPE, may_change_layout=True)
     return compare(config, recipe, mpu)
 
@@ -66,18 +66,18 @@ def resumes_bit_for_bit(config: Config, mpu: MPU) -> Collection[str]:
         ran.update(session.kernels.ran)
         return whole_tensors(session, "weight")
 
-    whole = weights_after(4)
+    uninterrupted = weights_after(4)
     with tempfile.TemporaryDirectory() as folder:
         weights_after(2, save=folder, load=folder)
         resumed = weights_after(4, save=folder, load=folder)
-    for name, weight in whole.items():
+    for name, weight in uninterrupted.items():
         if not torch.equal(weight, resumed[name]):
             raise UserError(f"{name} differs after a resume")
     return ran
 
 
 def replays_dropout(config: Config, mpu: MPU) -> Collection[str]:
-    """A fused kernel draws its own masks. A recomputation must draw the same, and so come far closer than no masks."""
+    """Check that activation checkpointing redraws the dropout masks that a fused attention kernel drew."""
     ran = set()
 
     def gradient(**flags: object) -> Tensor:
@@ -87,17 +87,22 @@ def replays_dropout(config: Config, mpu: MPU) -> Collection[str]:
         ran.update(session.kernels.ran)
         return torch.cat([x.flatten() for x in whole_tensors(session, "gradient").values()])
 
-    plain, rerun, undropped = gradient(), gradient(recompute_granularity="full"), gradient(attention_dropout=0.0)
-    share = (rerun - plain).norm() / (undropped - plain).norm()
-    if not share < 0.1:
-        raise UserError(f"recomputation changes the gradient by {share:.2g} of what dropout does")
+    baseline = gradient()
+    recomputed = gradient(recompute_granularity="full")
+    without_dropout = gradient(attention_dropout=0.0)
+    ratio = (recomputed - baseline).norm() / (without_dropout - baseline).norm()
+    if not ratio < 0.1:
+        raise UserError(f"recomputation changes the gradient by {ratio:.2g} of what dropout does")
     return ran
 
 
 def drops_its_share(config: Config, mpu: MPU) -> Collection[str]:
-    """With equal scores and one-hot values, attention's output is its dropout mask."""
-    kernels, device, wanted = Kernels(config.compute, mpu.device), mpu.device, config.model.attention_dropout
-    heads, length = 16, 128
+    """Check attention dropout's probability. With equal scores and one-hot values, the output is the dropout mask."""
+    device = mpu.device
+    kernels = Kernels(config.compute, device)
+    wanted = config.model.attention_dropout
+    heads = 16
+    length = 128
     attend = CausalAttention(kernels, DropoutMasks("attention", wanted, range(length), device, range(heads)))
     q = torch.zeros(1, length, heads, length, dtype=kernels.dtype, device=device)
     v = q + torch.eye(length, dtype=kernels.dtype, device=device)[:, None]
@@ -109,11 +114,13 @@ def drops_its_share(config: Config, mpu: MPU) -> Collection[str]:
     return kernels.ran
 
 
-def kernels_hold_at_their_edges(config: Config, mpu: MPU) -> Collection[str]:
-    """Fewer queries than keys, as context ranks have, heads that need padding, and experts with no tokens."""
-    kernels, device = Kernels(config.compute, mpu.device), mpu.device
+def kernel_edge_cases(config: Config, mpu: MPU) -> Collection[str]:
+    """Check edge cases: fewer queries than keys (as under CP), heads that need padding, and experts with no tokens."""
+    device = mpu.device
+    kernels = Kernels(config.compute, device)
     plain = Kernels(config.with_flags(**PLAIN_KERNELS).compute, device)
-    generator, no_dropout = torch.Generator().manual_seed(0), DropoutMasks("", 0, range(0), device)
+    generator = torch.Generator().manual_seed(0)
+    no_dropout = DropoutMasks("", 0, range(0), device)
 
     def draw(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, kernels.dtype)
@@ -126,15 +133,21 @@ def kernels_hold_at_their_edges(config: Config, mpu: MPU) -> Collection[str]:
     for size in (128, 100):
         inputs = draw(2, 48, 4, size), draw(2, 144, 2, size), draw(2, 144, 2, size)
         exact = attend(plain, *(x.double() for x in inputs))
-        if not (attend(kernels, *inputs) - exact).norm() <= 3 * (attend(plain, *inputs) - exact).norm():
+        fused_error = (attend(kernels, *inputs) - exact).norm()
+        plain_error = (attend(plain, *inputs) - exact).norm()
+        if not fused_error <= 3 * plain_error:
             raise UserError(f"attention of the last queries is wrong with heads of {size}")
-    rows, matrices, sizes = draw(24, 32), draw(5, 16, 32).mT, [0, 5, 0, 19, 0]
-    ends = torch.tensor(sizes, device=device).cumsum(0, dtype=torch.int32)
-    product = kernels.gemm.grouped_dgrad(rows, matrices, sizes, ends)
-    exact = torch.cat([run.double() @ x.double() for run, x in zip(rows.split(sizes), matrices, strict=True)])
+
+    rows = draw(24, 32)
+    matrices = draw(5, 16, 32).mT
+    tokens_per_expert = [0, 5, 0, 19, 0]
+    offsets = torch.tensor(tokens_per_expert, device=device).cumsum(0, dtype=torch.int32)
+    product = kernels.gemm.grouped_dgrad(rows, matrices, tokens_per_expert, offsets)
+    by_expert = zip(rows.split(tokens_per_expert), matrices, strict=True)
+    exact = torch.cat([tokens.double() @ matrix.double() for tokens, matrix in by_expert])
     if not (product - exact).norm() <= torch.finfo(kernels.dtype).eps * exact.norm():
         raise UserError("the grouped matmul is wrong where an expert has no tokens")
-    return kernels.ran - {"compiled regions"}  # made for the path by matmuls, which is not the one checked
+    return kernels.ran - {"compiled regions"}  # built for unfused attention, which is not what was checked
 
 
 class Check(NamedTuple):
@@ -144,7 +157,7 @@ class Check(NamedTuple):
     ranks: int = 1
 
 
-# The most used paths first, for a run that is cut short.
+# The most used paths first, in case the run is interrupted.
 CHECKS = [
     Check("GPT-2 in bf16", verified, "--bf16"),
     Check("Llama with grouped queries", verified, LLAMA),
@@ -156,8 +169,8 @@ CHECKS = [
     Check("dropout in a recomputation", replays_dropout, "--bf16 --attention-dropout 0.5"),
     Check("dropout's probability", drops_its_share, "--bf16 --no-compile"),
     Check("dropout's probability by SDPA", drops_its_share, f"--bf16 --no-compile {SDPA}"),
-    Check("kernels at their edges", kernels_hold_at_their_edges, "--bf16"),
-    Check("SDPA at its edges", kernels_hold_at_their_edges, f"--bf16 {SDPA}"),
+    Check("kernels at their edges", kernel_edge_cases, "--bf16"),
+    Check("SDPA at its edges", kernel_edge_cases, f"--bf16 {SDPA}"),
     Check("fp16 with loss scaling", verified, "--fp16 --recompute-granularity full"),
     Check("offload", verified, f"--bf16 {OFFLOAD}"),
     Check("attention with hashed dropout", verified, "--bf16 --deterministic-mode"),
@@ -172,8 +185,9 @@ CHECKS = [
 
 
 def run_check(check: Check, first_gpu: int | None, *, small: bool) -> dict[str, Any]:
-    """In processes of its own, on the GPUs from `first_gpu` on, or else on the CPU."""
-    config = parse_job(f"{MODEL} {WITHOUT_A_GPU if small else ''} {check.flags}".split(), check.ranks, own_data=True)
+    """Run a check in child processes, on the GPUs from `first_gpu` on, or on the CPU if that is None."""
+    size_flags = WITHOUT_A_GPU if small else ""
+    config = parse_job(f"{MODEL} {size_flags} {check.flags}".split(), check.ranks, own_data=True)
     launcher = LocalRanks(
         start_method="forkserver",
         strict=first_gpu is None,

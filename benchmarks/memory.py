@@ -1,6 +1,6 @@
-"""Bytes that a rank holds under each ZeRO stage and on a 2D grid: python -m benchmarks.memory
+"""A rank's memory under each ZeRO stage and under 2D tensor parallelism: python -m benchmarks.memory
 
-Live tensors are counted through Python's garbage collector, so the figures do not rest on megalite's own bookkeeping.
+Live tensors are counted through Python's garbage collector, so the figures do not rest on megalite's bookkeeping.
 """
 
 import functools
@@ -24,17 +24,17 @@ from megalite.training.startup import start
 MODEL = """--num-layers 12 --hidden-size 256 --num-attention-heads 8 --seq-length 32 --max-position-embeddings 32
     --vocab-size 2048 --bf16 --hidden-dropout 0 --attention-dropout 0 --micro-batch-size 2 --train-iters 2 --lr 1e-4
     --eval-iters 0 --no-compile"""
-D = 4
-# Bytes for each parameter: 2 of weights, 4 of gradients, and 12 of master weights and moments.
-EXPECTED = {0: 18, 1: 6 + 12 / D, 2: 2 + 16 / D, 3: 18 / D}
+DP = 4
+# Bytes per parameter, by ZeRO stage: 2 of weights, 4 of gradients, and 12 of master weights and Adam's moments.
+EXPECTED = {0: 18, 1: 6 + 12 / DP, 2: 2 + 16 / DP, 3: 18 / DP}
 
 
-class Held(NamedTuple):
-    """In bytes."""
+class MemoryUse(NamedTuple):
+    """A rank's memory, in bytes."""
 
-    parameters: int  # the whole model's count
+    parameters: int  # the number in the full model, not bytes
     between_steps: int
-    during_step: int  # the most that any unit's forward or backward saw, without saved activations
+    during_step: int  # the peak that any unit's forward or backward saw, without saved activations
     weights: int
     activations: int  # saved for one microbatch's backward
 
@@ -52,7 +52,7 @@ def _random_ids(setup: Setup, sizes: tuple[int, int, int]) -> tuple[np.ndarray, 
     return np.random.default_rng(0).integers(setup.vocab_size, size=(sizes[0], setup.flags.seq_length + 1)), None, None
 
 
-def _measure(config: Config, mpu: MPU) -> Held:
+def _measure(config: Config, mpu: MPU) -> MemoryUse:
     gc.collect()
     gc.freeze()  # what exists already is left out of all later counts
     session = start(config, mpu, Recipe(dataset=_random_ids), quiet=True)
@@ -82,25 +82,27 @@ def _measure(config: Config, mpu: MPU) -> Held:
     gc.collect()
     weights = sum(_storages([x for unit in trainer.store.units for x in unit.parameters()]).values())
     count = sum(spec.box.numel for spec in trainer.store.specs.values())
-    return Held(count, sum(_live().values()), max(peaks), weights, sum(saved.values()))
+    return MemoryUse(count, sum(_live().values()), max(peaks), weights, sum(saved.values()))
 
 
-def measure(flags: str, world_size: int) -> Held:
-    """The largest figures among the ranks."""
+def measure(flags: str, world_size: int) -> MemoryUse:
+    """Return the maximum of each figure over the ranks."""
     config = parse_job(f"{MODEL} {flags}".split(), world_size, own_data=True)
     ranks = LocalRanks().run(layout_of(config), functools.partial(_measure, config))
-    return Held(*map(max, zip(*ranks, strict=True)))
+    return MemoryUse(*map(max, zip(*ranks, strict=True)))
 
 
 def main() -> None:
-    print(f"Bytes for each parameter at DP {D}\n{'stage':<8}{'formula':>9}{'between steps':>15}{'during a step':>15}")
+    print(f"Bytes for each parameter at DP {DP}\n{'stage':<8}{'formula':>9}{'between steps':>15}{'during a step':>15}")
     for stage, expected in EXPECTED.items():
-        held = measure(f"--zero-stage {stage}", D)
-        between, during = held.between_steps / held.parameters, held.during_step / held.parameters
+        held = measure(f"--zero-stage {stage}", DP)
+        between = held.between_steps / held.parameters
+        during = held.during_step / held.parameters
         print(f"{stage:<8}{expected:>9.2f}{between:>15.2f}{during:>15.2f}")
-    alone, grid = measure("", 1), measure("--tensor-model-parallel-size 4 --tensor-parallel-mode 2d", 4)
+    single = measure("", 1)
+    grid = measure("--tensor-model-parallel-size 4 --tensor-parallel-mode 2d", 4)
     print("\nA rank of a 2 x 2 grid, against one process")
-    print(f"weights {grid.weights / alone.weights:.3f}, saved activations {grid.activations / alone.activations:.3f}")
+    print(f"weights {grid.weights / single.weights:.3f}, saved activations {grid.activations / single.activations:.3f}")
 
 
 if __name__ == "__main__":

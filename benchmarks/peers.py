@@ -22,53 +22,57 @@ from megalite.core.mpu import MPU
 
 
 def alone(workload: Workload, config: Config, mpu: MPU) -> Step:
-    """The whole model and its loss in one compiled graph."""
+    """Train on one rank, with the model and its loss in one compiled graph."""
     model = PeerModel(workload, mpu.device)
-    model.compile_whole()
-    return _accumulating(model, workload, mpu)
+    model.compile_model()
+    return _make_step(model, workload, mpu)
 
 
 def ddp(workload: Workload, config: Config, mpu: MPU) -> Step:
     model = PeerModel(workload, mpu.device)
     model.compile_blocks()
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return _accumulating(wrapped, workload, mpu, lambda last: nullcontext() if last else wrapped.no_sync())
+    return _make_step(wrapped, workload, mpu, lambda last: nullcontext() if last else wrapped.no_sync())
 
 
 def fsdp2(workload: Workload, config: Config, mpu: MPU) -> Step:
-    """Weights travel in bf16 and gradients in fp32, for every microbatch, as in ZeRO-3."""
-    model, mesh = PeerModel(workload, mpu.device), init_device_mesh(mpu.device.type, (workload.ranks,))
+    """Like ZeRO-3, all-gather weights in bf16 and reduce-scatter gradients in fp32, for every microbatch."""
+    model = PeerModel(workload, mpu.device)
+    mesh = init_device_mesh(mpu.device.type, (workload.ranks,))
     model.compile_blocks()
     precision = MixedPrecisionPolicy(torch.bfloat16 if workload.bf16 else None, torch.float32)
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh, mp_policy=precision)
-    return _accumulating(model, workload, mpu)
+    return _make_step(model, workload, mpu)
 
 
 def tensor_parallel(workload: Workload, config: Config, mpu: MPU) -> Step:
     model = PeerModel(workload, mpu.device)
-    model.cut_tensors(init_device_mesh(mpu.device.type, (workload.ranks,)))
+    model.apply_tp(init_device_mesh(mpu.device.type, (workload.ranks,)))
     model.compile_blocks()
     model.loss = cross_entropy  # which `loss_parallel` takes over
-    return _accumulating(model, workload, mpu, lambda last: loss_parallel())
+    return _make_step(model, workload, mpu, lambda last: loss_parallel())
 
 
 def pipelined(workload: Workload, config: Config, mpu: MPU) -> Step:
-    """1F1B, since torch's zero-bubble schedules refuse compiled stages. The stages are balanced by FLOPs."""
-    model, shape, first = PeerModel(workload, mpu.device), workload.shape, mpu.rank == 0
-    head_in_layers = (
-        6 * shape.hidden * shape.vocabulary * shape.layers / flops_per_token(config.model, 0, shape.sequence)
-    )
-    cut = min(round((shape.layers + head_in_layers) / 2), shape.layers - 1)
+    """Run 1F1B, since torch's zero-bubble schedules refuse compiled stages. The two stages are balanced by FLOPs."""
+    model = PeerModel(workload, mpu.device)
+    shape = workload.shape
+    first = mpu.rank == 0
+    head_flops = 6 * shape.hidden * shape.vocabulary
+    head_in_layers = head_flops * shape.layers / flops_per_token(config.model, 0, shape.sequence)
+    split = min(round((shape.layers + head_in_layers) / 2), shape.layers - 1)
     tied = model.head.weight if model.tied else None
-    model.keep_stage(range(cut) if first else range(cut, shape.layers), first=first)
+    model.keep_stage(range(split) if first else range(split, shape.layers), first=first)
     model.compile_blocks()
     schedule = Schedule1F1B(PipelineStage(model, mpu.rank, 2, mpu.device), workload.microbatches, model.loss)
-    batches, parameters = _batches(workload, mpu), list(model.parameters())
+    batches = _batches(workload, mpu)
+    parameters = list(model.parameters())
     optimizer = torch.optim.AdamW(parameters, LR, weight_decay=WEIGHT_DECAY, fused=True)
 
     def step() -> float:
-        text, losses = next(batches).flatten(0, 1), list[Tensor]()
+        text = next(batches).flatten(0, 1)
+        losses: list[Tensor] = []
         if first:
             schedule.step(text[:, :-1].contiguous())
         else:
@@ -83,13 +87,16 @@ def pipelined(workload: Workload, config: Config, mpu: MPU) -> Step:
     return step
 
 
-def _accumulating(
+def _make_step(
     model: nn.Module, workload: Workload, mpu: MPU, around: Callable[[bool], Any] = lambda last: nullcontext()
 ) -> Step:
-    """`around` gives a context for each microbatch."""
-    kinds = ([p for p in model.parameters() if isinstance(p, DTensor) == cut] for cut in (False, True))
-    groups = [{"params": kind} for kind in kinds if kind]  # torch's fused kernels take one kind at a time
-    optimizer, batches = torch.optim.AdamW(groups, LR, weight_decay=WEIGHT_DECAY, fused=True), _batches(workload, mpu)
+    """Return a step with gradient accumulation. Each microbatch runs in the context `around(is_last)`."""
+    # Torch's fused kernels take no mix of tensors and DTensors.
+    plain = [p for p in model.parameters() if not isinstance(p, DTensor)]
+    sharded = [p for p in model.parameters() if isinstance(p, DTensor)]
+    groups = [{"params": parameters} for parameters in (plain, sharded) if parameters]
+    optimizer = torch.optim.AdamW(groups, LR, weight_decay=WEIGHT_DECAY, fused=True)
+    batches = _batches(workload, mpu)
 
     def step() -> float:
         total = torch.zeros((), device=mpu.device)
@@ -97,7 +104,7 @@ def _accumulating(
             with around(number == workload.microbatches):
                 loss = model(text[:, :-1].contiguous(), text[:, 1:].contiguous()) / workload.microbatches
                 loss.backward()
-            total += _local(loss.detach())
+            total += _full_tensor(loss.detach())
         _update(optimizer, torch.stack([_squared_norm(group["params"]) for group in groups]).sum())
         return total.item()
 
@@ -105,14 +112,14 @@ def _accumulating(
 
 
 def _batches(workload: Workload, mpu: MPU) -> Iterator[Tensor]:
-    """This rank's [microbatches, samples, seq + 1] of each step, as megalite deals them."""
+    """Return this DP rank's [microbatches, samples, seq + 1] of each step, in megalite's sample order."""
     samples = torch.from_numpy(workload.samples()).to(mpu.device)
-    dealt = samples.unflatten(0, (workload.steps, workload.microbatches, workload.data_ranks, -1))
-    return iter(dealt[:, :, mpu.rank % workload.data_ranks])
+    by_rank = samples.unflatten(0, (workload.steps, workload.microbatches, workload.data_ranks, -1))
+    return iter(by_rank[:, :, mpu.rank % workload.data_ranks])
 
 
 def _squared_norm(parameters: Sequence[Tensor]) -> Tensor:
-    return _local(nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])).square()
+    return _full_tensor(nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])).square()
 
 
 def _update(optimizer: torch.optim.Optimizer, squared_norm: Tensor) -> None:
@@ -122,5 +129,5 @@ def _update(optimizer: torch.optim.Optimizer, squared_norm: Tensor) -> None:
     optimizer.zero_grad()
 
 
-def _local(x: Tensor) -> Tensor:
+def _full_tensor(x: Tensor) -> Tensor:
     return x.full_tensor() if isinstance(x, DTensor) else x

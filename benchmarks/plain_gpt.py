@@ -1,4 +1,4 @@
-"""A GPT-2 of torch's own layers, with the parts of Hugging Face's. It is the peer where that is not installed."""
+"""GPT-2 in plain torch, with Hugging Face's module names. It is the peer where transformers is not installed."""
 
 from types import SimpleNamespace
 
@@ -12,8 +12,11 @@ from benchmarks.workloads import Shape
 class _Block(nn.Module):
     def __init__(self, shape: Shape, dropout: float) -> None:
         super().__init__()
-        width, self.heads, self.drop = shape.hidden, shape.heads, nn.Dropout(dropout)
-        self.qkv, self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)), nn.Linear(width, width)
+        width = shape.hidden
+        self.heads = shape.heads
+        self.drop = nn.Dropout(dropout)
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.out = nn.Linear(width, width)
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width)
         )
@@ -28,12 +31,11 @@ class _Block(nn.Module):
 class _Body(nn.Module):
     def __init__(self, shape: Shape, dropout: float) -> None:
         super().__init__()
-        self.wte, self.wpe = (
-            nn.Embedding(shape.padded_vocabulary, shape.hidden),
-            nn.Embedding(shape.sequence, shape.hidden),
-        )
+        self.wte = nn.Embedding(shape.padded_vocabulary, shape.hidden)
+        self.wpe = nn.Embedding(shape.sequence, shape.hidden)
         self.h = nn.Sequential(*(_Block(shape, dropout) for _ in range(shape.layers)))
-        self.drop, self.ln_f = nn.Dropout(dropout), nn.LayerNorm(shape.hidden)
+        self.drop = nn.Dropout(dropout)
+        self.ln_f = nn.LayerNorm(shape.hidden)
 
     def forward(self, input_ids: Tensor) -> SimpleNamespace:
         x = self.wte(input_ids) + self.wpe(torch.arange(input_ids.shape[1], device=input_ids.device))
@@ -41,8 +43,10 @@ class _Body(nn.Module):
 
 
 def plain_gpt2(shape: Shape, dropout: float) -> SimpleNamespace:
-    body, head = _Body(shape, dropout), nn.Linear(shape.hidden, shape.padded_vocabulary, bias=False)
+    body = _Body(shape, dropout)
+    head = nn.Linear(shape.hidden, shape.padded_vocabulary, bias=False)
     head.weight = body.wte.weight
-    for matrix in (weight for weight in body.parameters() if weight.dim() == 2):
-        nn.init.normal_(matrix, std=0.02)
+    for weight in body.parameters():
+        if weight.dim() == 2:
+            nn.init.normal_(weight, std=0.02)
     return SimpleNamespace(base_model=body, lm_head=head)

@@ -1,4 +1,4 @@
-"""Where the time of one of the benchmark's steps goes."""
+"""Profiles one of the benchmark's training steps with torch's profiler."""
 
 import contextlib
 import io
@@ -15,7 +15,7 @@ _LISTED = 25
 
 
 def profile_step(workload: Workload, mpu: MPU) -> dict[str, Any]:
-    """The last step's kernels by their time, or on a CPU its operators. The step before it is timed undisturbed."""
+    """Return the last step's slowest kernels (on a CPU, operators), and the unprofiled time of the step before it."""
     on_gpu = mpu.device.type == "cuda"
     with contextlib.redirect_stdout(io.StringIO()):
         step = megalite(workload, workload.config(), mpu)
@@ -39,7 +39,7 @@ def profile_step(workload: Workload, mpu: MPU) -> dict[str, Any]:
     rows.sort(key=lambda row: -row["ms"])
     return {
         "step_ms": 1000 * seconds[-1],
-        "kernel_ms": sum(row["ms"] for row in rows),  # far below the step's time, the GPU waits for Python
+        "kernel_ms": sum(row["ms"] for row in rows),  # if far below step_ms, the GPU waits for Python
         "launches": sum(row["calls"] for row in rows),
         "slowest": rows[:_LISTED],
         "kernels": sorted(step.session.kernels.ran),

@@ -32,8 +32,9 @@ def _step(session: Session) -> None:
 
 
 def _save(session: Session) -> tuple[float, float]:
-    """The stall, and the mean time of the steps until the save is published, or of the one step after it."""
-    stall, steps = _timed(session.save), list[float]()
+    """Return the stall, and the mean time of the steps until the save is committed (at least one step)."""
+    stall = _timed(session.save)
+    steps: list[float] = []
     while not steps or session.saver.busy:
         steps.append(_timed(lambda: _step(session)))
         stall += _timed(session.saver.poll)
@@ -48,7 +49,8 @@ def measure(flags: str, options: argparse.Namespace) -> float:
         _step(session)
         stalls, steps = zip(*(_save(session) for _ in range(options.saves + 1)), strict=True)
         session.close()
-    stall, parameters = statistics.median(stalls[1:]), sum(s.box.numel for s in session.trainer.store.specs.values())
+    stall = statistics.median(stalls[1:])
+    parameters = sum(spec.box.numel for spec in session.trainer.store.specs.values())
     print(
         f"{flags or 'synchronous':<14}{12 * parameters / 1e6:>7,.0f} MB: stall {stall:.3f} s "
         f"({min(stalls[1:]):.3f} to {max(stalls[1:]):.3f}; the first save {stalls[0]:.3f}), "
@@ -64,7 +66,8 @@ def main() -> None:
     parser.add_argument("--hidden-size", type=int, default=512)
     parser.add_argument("--saves", type=int, default=5, help="after the first, which also allocates the host's copy")
     options = parser.parse_args()
-    synchronous, asynchronous = measure("", options), measure("--async-save", options)
+    synchronous = measure("", options)
+    asynchronous = measure("--async-save", options)
     print(f"an asynchronous save stalls training for {asynchronous / synchronous:.1%} of a synchronous one's time")
 
 

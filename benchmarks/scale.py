@@ -1,6 +1,6 @@
 """One rank of a job of thousands, in one process: python -m benchmarks.scale
 
-Torch's fake process group stands for the other ranks and fake tensors for the memory. All else is the real trainer.
+Torch's fake process group stands in for the other ranks, and fake tensors for memory. The trainer is the real one.
 """
 
 import functools
@@ -41,7 +41,7 @@ JOBS = {
 class Footprint(NamedTuple):
     groups: int  # process groups, with the world's
     parameters: int  # of this rank
-    actions: int  # in its program for the whole batch
+    actions: int  # in its pipeline program for a global batch
     updates: int
     start_seconds: float  # of CPU time: groups, model, buckets, initial weights and that program
     step_seconds: float
@@ -49,7 +49,7 @@ class Footprint(NamedTuple):
 
 
 class _FakeTensors(FakeTensorMode):
-    """A value that is read from a device is 1."""
+    """Fake tensors whose `item()` returns 1."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default:
@@ -64,25 +64,33 @@ def config_of(name: str) -> Config:
 
 def run_rank(config: Config, rank: int, microbatches: int) -> Footprint:
     """Start as `rank`, and take a step of that many microbatches."""
-    began, memory = time.process_time(), _peak_bytes()
+    start_began = time.process_time()
+    peak_before = _peak_bytes()
     dist.init_process_group("fake", rank=rank, world_size=config.world_size, store=FakeStore())
     with _FakeTensors():
-        # The meta device, because on a CPU's the kernels and the initial weights go in pieces that fit its cache.
+        # The meta device, because on a CPU the kernels and the initialization loop over cache-sized chunks.
         mpu = MPU(layout_of(config), rank, torch.device("meta"))
         setup = Setup(config, mpu, None, VOCAB_SIZE)
-        trainer = Trainer(
-            config, mpu, setup.kernels, *build_model(setup, Recipe(), config.run.seed), LRScheduler.of(config)
-        )
+        model, objective = build_model(setup, Recipe(), config.run.seed)
+        trainer = Trainer(config, mpu, setup.kernels, model, objective, LRScheduler.of(config))
         trainer.initialize_weights()
-        actions, started = len(trainer._program(config.microbatches, True)), time.process_time()
+        actions = len(trainer._program(config.microbatches, True))
+        step_began = time.process_time()
         ids = torch.zeros(config.run.micro_batch_size, config.data.seq_length, dtype=torch.int64, device=mpu.device)
         batch = {"tokens": ids, "labels": ids, "position_ids": ids, "loss_mask": ids == 0}
         trainer.train_step(lambda _: [Microbatch(batch, number) for number in range(microbatches)])
         trainer.store.synchronize()
-    parameters = sum(slot.box.numel for bucket in trainer.store.buckets for slot in bucket.entries)
-    groups, seconds = len(dist.distributed_c10d._world.pg_map), (started - began, time.process_time() - started)
+    footprint = Footprint(
+        groups=len(dist.distributed_c10d._world.pg_map),
+        parameters=sum(entry.box.numel for bucket in trainer.store.buckets for entry in bucket.entries),
+        actions=actions,
+        updates=trainer.progress.updates,
+        start_seconds=step_began - start_began,
+        step_seconds=time.process_time() - step_began,
+        host_bytes=_peak_bytes() - peak_before,
+    )
     dist.destroy_process_group()
-    return Footprint(groups, parameters, actions, trainer.progress.updates, *seconds, _peak_bytes() - memory)
+    return footprint
 
 
 def _peak_bytes() -> int:
@@ -99,9 +107,9 @@ def main() -> None:
     for name in JOBS:
         config = config_of(name)
         for rank in (0, config.world_size // 2, config.world_size - 1):
-            [x] = LocalRanks().run(Layout(), functools.partial(_in_child, config, rank))
-            seconds = f"{x.start_seconds:>12.1f}{x.step_seconds:>8.1f}"
-            print(f"{name:<7}{rank:>6}{x.groups:>8}{seconds}{x.host_bytes / 2**20:>10.0f}")
+            [footprint] = LocalRanks().run(Layout(), functools.partial(_in_child, config, rank))
+            seconds = f"{footprint.start_seconds:>12.1f}{footprint.step_seconds:>8.1f}"
+            print(f"{name:<7}{rank:>6}{footprint.groups:>8}{seconds}{footprint.host_bytes / 2**20:>10.0f}")
 
 
 if __name__ == "__main__":

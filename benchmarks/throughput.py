@@ -1,7 +1,8 @@
-"""megalite beside its peers, on the CPU or the GPUs: python -m benchmarks.throughput"""
+"""Compare megalite's throughput with its peers', on the CPU or the GPUs: python -m benchmarks.throughput"""
 
 import argparse
 import dataclasses
+import itertools
 import json
 import multiprocessing
 import platform
@@ -17,7 +18,7 @@ import torch
 from benchmarks import peers
 from benchmarks.chart import chart
 from benchmarks.peer_models import HAS_TRANSFORMERS
-from benchmarks.turns import Side, gpus_are_exclusive, take_turns
+from benchmarks.turns import Measurements, Side, gpus_are_exclusive, take_turns
 from benchmarks.workloads import SHAPES, Workload, megalite
 from megalite.cluster.device import has_gpus
 from megalite.config.model import flops_per_token
@@ -26,22 +27,24 @@ from megalite.errors import reported_errors
 
 _PEER = "Hugging Face" if HAS_TRANSFORMERS else "plain torch"
 _ZERO1 = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
-_TP, _PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2 --balance-pipeline-stages"
-_PAIR, _PIPELINE = {"ranks": 2, "data_ranks": 2}, {"ranks": 2, "microbatches": 4}
+_TP = "--tensor-model-parallel-size 2"
+_PP = "--pipeline-model-parallel-size 2 --balance-pipeline-stages"
+_DP2 = {"ranks": 2, "data_ranks": 2}
+_PP2 = {"ranks": 2, "microbatches": 4}
 _ZERO_BUBBLE = Side(megalite, f"{_PP} --pipeline-schedule zb-v")
-_ALONE = {"megalite": Side(megalite), _PEER: Side(peers.alone)}
-_STOCK = {} if torch.cuda.is_available() else {"stock malloc": Side(peers.alone, keeps_freed_memory=False)}
+_ONE_RANK = {"megalite": Side(megalite), _PEER: Side(peers.alone)}
+_STOCK_MALLOC = {} if torch.cuda.is_available() else {"stock malloc": Side(peers.alone, keeps_freed_memory=False)}
 # name -> what it changes in the workload, and its sides. The first is compared with each of the others.
 CASES: dict[str, tuple[dict[str, Any], dict[str, Side]]] = {
-    "one": ({}, _ALONE | _STOCK),
-    "dropout": ({"dropout": 0.1}, _ALONE),
-    "dp": (_PAIR, {"megalite": Side(megalite, _ZERO1), "DDP": Side(peers.ddp)}),
-    "zero3": (_PAIR, {"megalite": Side(megalite, "--zero-stage 3"), "FSDP2": Side(peers.fsdp2)}),
+    "one": ({}, _ONE_RANK | _STOCK_MALLOC),
+    "dropout": ({"dropout": 0.1}, _ONE_RANK),
+    "dp": (_DP2, {"megalite": Side(megalite, _ZERO1), "DDP": Side(peers.ddp)}),
+    "zero3": (_DP2, {"megalite": Side(megalite, "--zero-stage 3"), "FSDP2": Side(peers.fsdp2)}),
     "tp": (
         {"ranks": 2},
         {"megalite": Side(megalite, f"{_TP} --sequence-parallel"), "torch TP": Side(peers.tensor_parallel, _TP)},
     ),
-    "pp": (_PIPELINE, {"megalite": _ZERO_BUBBLE, "torch PP": Side(peers.pipelined, _PP)}),
+    "pp": (_PP2, {"megalite": _ZERO_BUBBLE, "torch PP": Side(peers.pipelined, _PP)}),
     "bubble": (
         {"ranks": 2},
         {
@@ -58,8 +61,9 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of a large square product, at its best: the ceiling."""
-    size, repeats = (8192, 10) if device.type == "cuda" else (2048, 1)
+    """Return the best FLOP/s of a large square matmul, which is the ceiling for a training step."""
+    size = 8192 if device.type == "cuda" else 2048
+    repeats = 10 if device.type == "cuda" else 1
     a, b = (torch.randn(size, size, device=device).to(operand_dtype(dtype, device)) for _ in range(2))
     times = []
     for _ in range(10):
@@ -74,28 +78,34 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
 def compare(case: str, title: str, args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
     changes, sides = CASES[case]
     shape = dataclasses.replace(SHAPES[title], micro_batch=args.micro_batch or SHAPES[title].micro_batch)
-    changes = changes | ({"microbatches": args.microbatches} if args.microbatches else {})
+    if args.microbatches:
+        changes = changes | {"microbatches": args.microbatches}
     workload = Workload(shape=shape, steps=args.warmup + args.rounds, bf16=not args.fp32, **changes)
-    # In a process that ends, since a GPU in exclusive mode has only one context.
+    # In a child process, since a GPU in exclusive mode has only one CUDA context.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), torch.set_num_threads, (args.cores,)) as pool:
         rate = pool.submit(matmul_rate, device, torch.float32 if args.fp32 else torch.bfloat16).result()
     ceiling = rate * workload.ranks if device.type == "cuda" else rate  # CPU ranks share the cores
     one_at_a_time = args.one_at_a_time or gpus_are_exclusive()
-    batches = [{name: side} for name, side in sides.items()] if one_at_a_time else [sides]
-    results = {name: x for batch in batches for name, x in take_turns(batch, workload, args.warmup, args.cores).items()}
-    ours, rows = next(iter(results.values())), {}
-    for name, theirs in results.items():
-        if not min(theirs.losses[-2:]) < theirs.losses[0]:
-            raise SystemExit(f"{name} does not learn in {case} on {title}: {theirs.losses}")
-        speed = workload.batch * shape.sequence / statistics.median(theirs.seconds)
-        ratios = [other / own for own, other in zip(ours.seconds, theirs.seconds, strict=True)]
+    results: dict[str, Measurements] = {}
+    if one_at_a_time:
+        for name, side in sides.items():
+            results |= take_turns({name: side}, workload, args.warmup, args.cores)
+    else:
+        results = take_turns(sides, workload, args.warmup, args.cores)
+
+    first = next(iter(results.values()))
+    token_flops = flops_per_token(workload.config().model, shape.vocabulary, shape.sequence)
+    rows = {}
+    for name, result in results.items():
+        if not min(result.losses[-2:]) < result.losses[0]:
+            raise SystemExit(f"{name} does not learn in {case} on {title}: {result.losses}")
+        speed = workload.batch * shape.sequence / statistics.median(result.seconds)
+        ratios = [seconds / base for base, seconds in zip(first.seconds, result.seconds, strict=True)]
         rows[name] = {
             "tokens_per_second": round(speed, 1),
-            "of_matmul_rate": round(
-                speed * flops_per_token(workload.config().model, shape.vocabulary, shape.sequence) / ceiling, 3
-            ),
-            "peak_mib": theirs.peak_bytes // 2**20,
-            "loss": [round(theirs.losses[0], 2), round(theirs.losses[-1], 2)],
+            "of_matmul_rate": round(speed * token_flops / ceiling, 3),
+            "peak_mib": result.peak_bytes // 2**20,
+            "loss": [round(result.losses[0], 2), round(result.losses[-1], 2)],
             "ratio": [round(x, 3) for x in (statistics.median(ratios), min(ratios), max(ratios))],
         }
     return {
@@ -103,7 +113,7 @@ def compare(case: str, title: str, args: argparse.Namespace, device: torch.devic
         "shape": title,
         "rounds": args.rounds,
         "matmul_gflops": round(rate / 1e9),
-        "kernels": ours.kernels,
+        "kernels": first.kernels,
         "sides": rows,
     }
 
@@ -112,9 +122,10 @@ def print_result(result: dict[str, Any]) -> None:
     print(f"\n{result['case']} on {result['shape']}; matmuls reach {result['matmul_gflops']:,} GFLOP/s")
     print(f"{'':<14}{'tokens/s':>10}{'of matmul':>11}{'peak MiB':>10}{'loss':>16}   speed of the first: median (range)")
     for number, (name, row) in enumerate(result["sides"].items()):
-        losses, ratio = "{:.2f} -> {:.2f}".format(*row["loss"]), "{:.2f}x ({:.2f}-{:.2f})".format(*row["ratio"])
+        losses = "{:.2f} -> {:.2f}".format(*row["loss"])
+        ratio = "{:.2f}x ({:.2f}-{:.2f})".format(*row["ratio"]) if number > 0 else ""
         figures = f"{row['tokens_per_second']:>10,.0f}{row['of_matmul_rate']:>11.0%}{row['peak_mib']:>10,}{losses:>16}"
-        print(f"{name:<14}{figures}   {ratio * (number > 0)}", flush=True)
+        print(f"{name:<14}{figures}   {ratio}", flush=True)
 
 
 def device_name(device: torch.device, cores: int) -> str:
@@ -129,8 +140,8 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["6x384", "124M", "llama"])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--micro-batch", type=int, help="in place of the shape's own")
-    parser.add_argument("--microbatches", type=int, help="in a step, in place of the case's own")
+    parser.add_argument("--micro-batch", type=int, help="micro-batch size (the shape's)")
+    parser.add_argument("--microbatches", type=int, help="microbatches in a step (the case's)")
     parser.add_argument("--one-at-a-time", action="store_true", help="do not take turns, where two sides do not fit")
     parser.add_argument("--rounds", type=int, default=5, help="timed steps of each side")
     parser.add_argument("--warmup", type=int, default=2, help="untimed steps, which compile")
@@ -152,14 +163,16 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
     }
     print(", ".join(setting.values()))
     earlier = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}
-    results = {(x["case"], x["shape"]): x for x in earlier["results"]} if setting.items() <= earlier.items() else {}
-    for case, title in ((case, title) for case in args.cases for title in args.shapes):
+    results = {}
+    if setting.items() <= earlier.items():  # measured on the same device, torch and precision
+        results = {(result["case"], result["shape"]): result for result in earlier["results"]}
+    for case, title in itertools.product(args.cases, args.shapes):
         if device.type == "cuda" and CASES[case][0].get("ranks", 1) > torch.cuda.device_count():
             print(f"\n{case} on {title} needs 2 GPUs")
             continue
         results[case, title] = compare(case, title, args, device)
         print_result(results[case, title])
-        report = setting | {"results": [results[c, s] for c in CASES for s in SHAPES if (c, s) in results]}
+        report = setting | {"results": [results[key] for key in itertools.product(CASES, SHAPES) if key in results]}
         if args.json:
             args.json.write_text(json.dumps(report, indent=1) + "\n")
         if args.chart:

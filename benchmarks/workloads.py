@@ -8,10 +8,13 @@ import numpy as np
 from megalite.config.job import Config
 from megalite.config.parsing import parse_job
 from megalite.core.mpu import MPU
+from megalite.core.sharding import round_up
 from megalite.training.recipe import Recipe
 from megalite.training.startup import Session, start
 
-LR, WEIGHT_DECAY, CLIP = 1e-4, 0.01, 1.0
+LR = 1e-4
+WEIGHT_DECAY = 0.01
+CLIP = 1.0
 Step = Callable[[], float]  # trains on the next batch, and returns its loss on the last rank
 
 
@@ -23,12 +26,12 @@ class Shape:
     vocabulary: int
     sequence: int
     micro_batch: int
-    llama: tuple[int, int] | None = None  # the MLP's width and the key heads; None for GPT-2
+    llama: tuple[int, int] | None = None  # the MLP's width and the KV heads; None for GPT-2
 
     @property
     def padded_vocabulary(self) -> int:
-        """For the peers, whose matmuls gain from it as megalite's do."""
-        return self.vocabulary + -self.vocabulary % 128
+        """The vocabulary size of the peers, whose matmuls gain from padding as megalite's do."""
+        return round_up(self.vocabulary, 128)
 
 
 SHAPES = {
@@ -42,13 +45,13 @@ SHAPES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Both sides of a comparison get the same one."""
+    """The model, batch and steps that both sides of a comparison train."""
 
     shape: Shape
     steps: int
     ranks: int = 1
-    data_ranks: int = 1
-    microbatches: int = 2  # of each data rank
+    data_ranks: int = 1  # the DP size
+    microbatches: int = 2  # of each DP rank
     dropout: float = 0.0
     bf16: bool = True
 
@@ -57,22 +60,25 @@ class Workload:
         return self.data_ranks * self.microbatches * self.shape.micro_batch
 
     def samples(self) -> np.ndarray:
-        """Zipf-distributed ids, which give both sides something to learn."""
+        """Return Zipf-distributed token ids, which give both sides something to learn."""
         shape = (self.steps * self.batch, self.shape.sequence + 1)
         return np.random.default_rng(0).zipf(1.2, shape) % self.shape.vocabulary
 
     def config(self, flags: str = "") -> Config:
         shape = self.shape
+        hidden_dropout = 0 if shape.llama else self.dropout  # Hugging Face's Llama has none
         flags += f"""
             --num-layers {shape.layers} --hidden-size {shape.hidden} --num-attention-heads {shape.heads}
             --seq-length {shape.sequence} --max-position-embeddings {shape.sequence} --vocab-size {shape.vocabulary}
             --micro-batch-size {shape.micro_batch} --global-batch-size {self.batch} --train-iters {self.steps}
-            --attention-dropout {self.dropout} {"--bf16" * self.bf16} --eval-iters 0
+            --attention-dropout {self.dropout} --hidden-dropout {hidden_dropout} --eval-iters 0
             --lr {LR} --lr-decay-style constant --weight-decay {WEIGHT_DECAY} --clip-grad {CLIP}
-            --hidden-dropout {0 if shape.llama else self.dropout}
-        """  # Hugging Face's Llama has no hidden dropout
+        """
+        if self.bf16:
+            flags += "--bf16 "
         if shape.llama:
-            flags += f"""--ffn-hidden-size {shape.llama[0]} --group-query-attention --num-query-groups {shape.llama[1]}
+            ffn_size, kv_heads = shape.llama
+            flags += f"""--ffn-hidden-size {ffn_size} --group-query-attention --num-query-groups {kv_heads}
                 --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
                 --untie-embeddings-and-output-weights"""
         return parse_job(flags.split(), self.ranks, own_data=True)

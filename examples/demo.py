@@ -47,7 +47,7 @@ def run(command: str, folder: Path) -> None:
 
 
 def free_port() -> int:
-    """A port below those that the kernel hands out, so that another job's gloo cannot take it before torchrun does."""
+    """Return a port below the ephemeral range, so that another job's gloo cannot take it before torchrun does."""
     for port in random.sample(range(10000, 20000), 100):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port

@@ -29,7 +29,7 @@ rm -f "$folder/exit"
 # would have to pass through torchrun, which kills the ranks 30 s later, saved or not.
 warned=false
 trap 'warned=true; touch "$folder/exit"' USR1
-# Preemption and scancel signal torchrun themselves. Give the save the time that SLURM allows,
+# Preemption and scancel signal torchrun directly. Give the save the time that SLURM allows,
 # if this torchrun has --shutdown-timeout. An older one allows 30 s.
 trap : TERM
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600

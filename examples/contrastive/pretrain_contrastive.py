@@ -14,7 +14,7 @@ import megalite
 
 class InfoNCE(megalite.Objective):
     loss_name = "contrastive loss"
-    spans_data_ranks = True  # the negatives are the microbatches of all data ranks
+    spans_data_ranks = True  # the negatives are the microbatches of all DP ranks
 
     def __init__(self, setup: megalite.Setup, model: megalite.Model) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class InfoNCE(megalite.Objective):
     def loss(self, hidden: Tensor, context: megalite.Context) -> Tensor:
         states = megalite.gather_stream(hidden, self.mpu).unflatten(0, (-1, self.flags.seq_length))
         anchors, positives = (F.normalize(self.projection(half.mean(1)), dim=-1) for half in states.chunk(2, dim=1))
-        # Over the data ranks, not the world: the tensor ranks hold copies of a sample, which are no negatives.
+        # All-gather over the DP group, not the world: TP ranks hold copies of a sample, which are not negatives.
         candidates = megalite.all_gather(positives, self.mpu.data)
         own_columns = self.mpu.data.shard(torch.arange(len(candidates), device=hidden.device))
         return F.cross_entropy(anchors @ candidates.T / self.flags.temperature, own_columns)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A loss over samples gathered from all data ranks, under tensor and pipeline parallelism. Further flags are passed on.
+# A loss over samples all-gathered over the DP group, under tensor and pipeline parallelism. Further flags are passed on.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 source examples/real_text.sh

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Llama in bf16 with recomputation, ZeRO-3, partial offload and TP 2, against one process for 50 steps of real text.
+# Llama in bf16 with activation checkpointing, ZeRO-3, partial CPU offload and TP 2.
+# It is compared with one process for 50 steps of real text.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 source examples/real_text.sh

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# ZeRO-3 on 8 pipeline stages with tied embeddings, recomputation, fp16 and one microbatch, against one process.
+# ZeRO-3 on 8 pipeline stages with tied embeddings, activation checkpointing, fp16 and one microbatch.
+# It is compared with one process.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 source examples/real_text.sh

@@ -1,4 +1,4 @@
-"""A classifier on a 2 x 2 grid, in a loop of its own: torchrun --nproc-per-node 4 examples/mlp_2d/train.py"""
+"""2D tensor parallelism in a custom training loop: torchrun --nproc-per-node 4 examples/mlp_2d/train.py"""
 
 import argparse
 
@@ -18,11 +18,11 @@ class Classifier(nn.Module):
         self.output = megalite.ColumnParallelLinear(HIDDEN, classes, mpu, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.output(F.gelu(self.hidden(x)))  # in 2D each layer's output is cut as its input was
+        return self.output(F.gelu(self.hidden(x)))  # in 2D each layer's output is sharded like its input
 
 
 def batch(step: int, classes: int) -> tuple[Tensor, Tensor]:
-    """Noisy copies of a pattern for each class. Every rank of a grid must see the same batch."""
+    """Return noisy copies of a pattern for each class. Every rank of a TP group must see the same batch."""
     patterns = torch.randn(classes, INPUTS, generator=torch.Generator().manual_seed(0))
     generator = torch.Generator().manual_seed(1 + step)
     labels = torch.randint(classes, (BATCH,), generator=generator)
