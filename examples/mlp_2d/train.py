@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=50)
     args = parser.parse_args()
 
-    with megalite.initialize(args.tp_grid, tensor_parallel_mode="2d") as mpu:
+    with megalite.initialize(args.grid, tensor_parallel_mode="2d") as mpu:
         model = Classifier(args.classes, mpu)
         megalite.parallelize(model, mpu, seed=0)
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)

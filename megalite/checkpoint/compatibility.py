@@ -10,6 +10,7 @@ from typing import Any
 from megalite.checkpoint.format import Checkpoint, RunMetadata
 from megalite.config.flags import REQUIRED, build, flag_name, on_resume, refuse
 from megalite.config.job import SECTIONS, Config, as_json
+from megalite.config.layer_spec import first_difference
 from megalite.config.model import ModelConfig
 from megalite.config.parallel import ParallelConfig
 from megalite.config.rules import unmet_requirements
@@ -82,6 +83,10 @@ def check_config(
         now = config.model.settings()[name]
         if before != now:
             report(f"warning: {name} is {before} in the checkpoint, but {now} here, so the model computes otherwise")
+    if stored_model.settings() == config.model.settings():  # a variant that neither list names must not pass unseen
+        difference = first_difference(stored_model.layer_specs, config.model.layer_specs, ignoring=["dropout"])
+        if difference:
+            report(f"warning: {difference} than in the checkpoint, so the model computes otherwise")
 
     if resumes:
         for change in (*_changed_flags(config, run), *_changed_script_flags(config, run)):

@@ -39,6 +39,9 @@ def adopt_launcher(argv: Sequence[str] = ()) -> bool:
 
     Call this before importing torch, which reads OMP_NUM_THREADS.
     """
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+        if not re.fullmatch(r"\s*[-+]?\d+\s*", os.environ.get(name, "0")):
+            raise UserError(f"the environment variable {name} is {os.environ[name]!r}, not a number; set or unset it")
     values = [" ".join(flag.values) for flag in split_arguments(argv) if flag.name in LOCAL_RANK_FLAGS]
     # Some scripts pass -1 for none. The parser reports a malformed value.
     has_flag = bool(values) and values[-1].isdecimal()

@@ -4,8 +4,9 @@
 counted as in Megatron: forward and backward for one token, causal attention as half of full, and no recomputation.
 """
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
 
 
 class SublayerSpec(Protocol):
@@ -75,3 +76,21 @@ class MoESpec:
         if self.shared_expert:
             flops += self.shared_expert.flops_per_token(hidden_size, seq_length)
         return flops
+
+
+def first_difference(layers: Sequence[LayerSpec], others: Sequence[LayerSpec], ignoring: Collection[str]) -> str | None:
+    """Name the first field in which two models of one depth differ, as in "layer 3 has another mixer.rope"."""
+    for number, (layer, other) in enumerate(zip(layers, others, strict=True)):
+        fields = _flattened(asdict(layer))
+        other_fields = _flattened(asdict(other))
+        for path in fields | other_fields:
+            if fields.get(path) != other_fields.get(path) and path.split(".")[-1] not in ignoring:
+                return f"layer {number} has another {path}"
+    return None
+
+
+def _flattened(spec: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in spec.items():
+        fields |= _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return fields

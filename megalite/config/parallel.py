@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from megalite.config.flags import Requirement, Section, flag
 
@@ -211,6 +211,21 @@ class ComputeConfig(Section):
             yield "--recompute-activations means selective recomputation; drop it or --recompute-granularity full"
 
 
+class ScheduleTraits(NamedTuple):
+    chunks: int | None  # the virtual stages on each rank; None if flags choose them
+    splits_backward: bool = False  # into dgrad and wgrad, as the zero-bubble schedules do
+    v_shaped: bool = False  # whether stages go down the ranks and back up, in place of looping
+
+
+# core/pipeline/schedules.py has the actions of each.
+PIPELINE_SCHEDULES = {
+    "1f1b": ScheduleTraits(chunks=1),
+    "interleaved": ScheduleTraits(chunks=None),
+    "zb-h1": ScheduleTraits(chunks=1, splits_backward=True),
+    "zb-v": ScheduleTraits(chunks=2, splits_backward=True, v_shaped=True),
+}
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """The shape of a pipeline: each of its `ranks` holds `chunks` virtual pipeline stages."""
@@ -222,14 +237,13 @@ class Pipeline:
 
     @property
     def stage_ranks(self) -> list[int]:
-        """The PP rank of each stage. ZB-V goes down the ranks and back up, and the other schedules loop."""
+        """The PP rank of each stage."""
         ranks = list(range(self.ranks))
-        return ranks + ranks[::-1] if self.schedule == "zb-v" else ranks * self.chunks
+        return ranks + ranks[::-1] if PIPELINE_SCHEDULES[self.schedule].v_shaped else ranks * self.chunks
 
     @property
     def splits_backward(self) -> bool:
-        """Whether backward is split into dgrad and wgrad, as in the zero-bubble schedules."""
-        return self.schedule in ("zb-h1", "zb-v")
+        return PIPELINE_SCHEDULES[self.schedule].splits_backward
 
     def __str__(self) -> str:
         return f"{self.schedule} with {self.chunks} stages on each rank" if self.chunks > 1 else self.schedule
@@ -244,7 +258,7 @@ class PipelineConfig(Section):
     pipeline_schedule: str | None = flag(
         None,
         "zb-h1 and zb-v are the zero-bubble schedules (1f1b; interleaved with virtual stages)",
-        choices=("1f1b", "interleaved", "zb-h1", "zb-v"),
+        choices=tuple(PIPELINE_SCHEDULES),
     )
     num_layers_per_virtual_pipeline_stage: int | None = flag(None, "layers in each virtual pipeline stage", at_least=1)
     num_virtual_stages_per_pipeline_rank: int | None = flag(None, "virtual pipeline stages on each rank", at_least=1)
@@ -268,11 +282,10 @@ class PipelineConfig(Section):
             chunks = len(_parse_layout(self.pipeline_model_parallel_layout)) // ranks
         elif self.num_layers_per_virtual_pipeline_stage:
             chunks = self._counted_layers(layers) // (ranks * self.num_layers_per_virtual_pipeline_stage)
-        if not chunks:
-            chunks = 2 if self.pipeline_schedule in ("interleaved", "zb-v") else 1
-        schedule = "interleaved" if chunks > 1 else "1f1b"
-        if self.pipeline_schedule in ("zb-h1", "zb-v"):
-            schedule = self.pipeline_schedule
+        schedule = self.pipeline_schedule or "1f1b"
+        chunks = chunks or PIPELINE_SCHEDULES[schedule].chunks or 2
+        if schedule in ("1f1b", "interleaved"):  # the same schedule, with or without virtual stages
+            schedule = "interleaved" if chunks > 1 else "1f1b"
         return Pipeline(schedule, ranks, chunks, self.microbatch_group_size_per_virtual_pipeline_stage)
 
     def layer_counts(self, pipeline: Pipeline, layers: int, head_in_layers: float = 0) -> list[int]:
@@ -311,7 +324,7 @@ class PipelineConfig(Section):
         counts = self.layer_counts(pipeline, layers)
         pp_flag = f"--pipeline-model-parallel-size {ranks}"
         per_stage = self.num_layers_per_virtual_pipeline_stage
-        fixed_chunks = {"1f1b": 1, "zb-h1": 1, "zb-v": 2}.get(self.pipeline_schedule or "")
+        fixed_chunks = PIPELINE_SCHEDULES[self.pipeline_schedule].chunks if self.pipeline_schedule else None
         if per_stage and self._counted_layers(layers) % (ranks * per_stage):
             yield (
                 f"{pp_flag} x --num-layers-per-virtual-pipeline-stage {per_stage} does not divide "
@@ -373,7 +386,9 @@ def _assign_layers(config: PipelineConfig, pipeline: Pipeline, layers: int, head
         if count is None:
             continue
         stages = [stage for stage in open_stages if rank_of[stage] == rank_of[end]]
-        if pipeline.schedule == "zb-v":  # both ends are on one rank, so the count is that of the end stage alone
+        if PIPELINE_SCHEDULES[
+            pipeline.schedule
+        ].v_shaped:  # both ends are on one rank, so the count is that of the end stage alone
             stages = [end]
         assign(min(count, layers + 1), stages)  # one too many is enough for `fit_problems` to refuse it
         open_stages = [stage for stage in open_stages if stage not in stages]

@@ -37,7 +37,9 @@ class AllGatherKVAttention:
         self._attention = attention
         self._group = cp_group
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, keys: DropoutKeys | None) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, dropout_keys: DropoutKeys | None
+    ) -> Tensor:
         heads = q.shape[2]
 
         def gather_kv(local_kv: Tensor) -> list[Tensor]:
@@ -52,7 +54,9 @@ class AllGatherKVAttention:
         gathered = gather_kv(local_kv)
         outputs = []
         for half, (chunk_q, (chunk_k, chunk_v)) in enumerate(zip(q.chunk(2, dim=1), gathered, strict=True)):
-            chunk_keys = keys and DropoutKeys(keys.tokens.chunk(2, dim=1)[half], keys.microbatch)
+            chunk_keys = dropout_keys and DropoutKeys(
+                dropout_keys.tokens.chunk(2, dim=1)[half], dropout_keys.microbatch
+            )
             outputs.append(self._attention(chunk_q, chunk_k, chunk_v, mask, chunk_keys))
         # The next layer saves the joined output, so the kernel's own outputs can be made again from that.
         freed = [x.data for x in (*gathered, *outputs)]

@@ -52,11 +52,11 @@ class MPU:
         self.world = Group(tuple(range(layout.size())), rank, device, sanitizer=self.sanitizer, timer=self.timer)
         self._by_ranks = {self.world.ranks: self.world}
         self._by_axes = {axes: self._shared_group(layout.peers(rank, axes)) for axes in _axis_sets()}
-        self.tp = self.group("tp")
+        self.tp = self.group("tp")  # in 2D, the grid's columns: the TP size is tp.size x row.size
         self.row = self.group("row")
         self.cp = self.group("cp")
         self.dp = self.group("dp")
-        self.data = self.group("dp", "row")  # the ranks that compute on different samples, in the samples' order
+        self.data = self.group("dp", "row")  # `dp`, and in 2D also `row`: the ranks that have different samples
         self.intra_stage = self.group(*_DENSE_AXES)  # all ranks with this PP rank
 
         # A communicator runs its calls in order. If ZeRO shared one with the layers, they would wait for its traffic.

@@ -14,7 +14,7 @@ from megalite.errors import UserError
 
 # "matrix": a hidden weight. "embedding": a table with a row for each token id, such as the output head.
 # "vector": a bias or a norm's weight, whatever its shape; ZeRO-2 and ZeRO-3 leave it whole.
-# "statistic": changed by `Unit.post_step` and not by a gradient, like the expert bias; replicated, in at least fp32.
+# "statistic": changed only by `Unit.update_from_stats`, like the expert bias; replicated, and in at least fp32.
 ParamKind = Literal["matrix", "embedding", "vector", "statistic"]
 
 

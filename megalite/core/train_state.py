@@ -31,7 +31,10 @@ class LossScale:
 
 @dataclass(kw_only=True)
 class TrainState:
-    """A checkpoint stores these fields by name. Dropout masks and the data position follow from them."""
+    """A checkpoint stores these fields by name, and training/restore.py decides which of them a job takes over.
+
+    The consumed samples are the data position. data/resume.py decides which samples follow them.
+    """
 
     iteration: int = 0
     consumed_train_samples: int = 0

@@ -29,6 +29,9 @@ class GradientSink(Protocol):
 
     def accumulate_wgrad(self, weight: Tensor, wgrad_fn: WgradFn) -> None: ...
 
+    def main_grad(self, weight: Tensor) -> Tensor:
+        """Return the buffer itself, for a wgrad that cannot be delayed."""
+
 
 @dataclass(frozen=True)
 class Microbatch:
@@ -46,14 +49,14 @@ class Context:
     training: bool = False
     first_sample: int = 0  # its number in the run, which seeds dropout
     inputs: Any = None  # from `Model.prepare`
-    mean_count: Tensor | float = 1.0  # fp64: the global batch's counted tokens, per microbatch and DP rank
-    loss_gradient: float = 1.0  # with which backward will start from each loss
+    mean_count: Tensor | float = 1.0  # fp64: the counted tokens that one rank's loss covers, on average
+    loss_gradient: float = 1.0  # d(objective) / d(a loss): the loss scale over the number of losses
     sink: GradientSink | None = None
     kv_cache: dict[nn.Module, Any] | None = None  # in generation: what each sequence mixer keeps of earlier tokens
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def cached(self, key: Hashable, make: Callable[[], Value]) -> Value:
-        """Return something that units derive from the batch and share, such as a mask. It may have no gradient."""
+        """Return something that units derive from the batch and share, such as a mask. It must not require grad."""
         if key not in self._cache:
             self._cache[key] = make()
         return self._cache[key]
@@ -88,7 +91,7 @@ class Unit(nn.Module):
     stats_size = 0
 
     def stats_to_metrics(self, stats: Sequence[float], count: int) -> dict[str, float]:
-        """Return values to log. `stats` is the sum of the `count` that a step's microbatches and ranks returned."""
+        """Return values to log. `stats` is summed over a step's `count` (microbatch, rank) pairs."""
         return {}
 
     def update_from_stats(self, stats: Tensor) -> None:

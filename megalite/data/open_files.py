@@ -26,7 +26,7 @@ CHUNK = 1 << 20  # array elements read at a time, which bounds temporary memory
 CHECKSUM_BLOCK = 1 << 16  # bytes
 READ_ATTEMPTS = 10
 
-Span = tuple[int, int]  # start, stop
+ByteRange = tuple[int, int]  # start, stop
 
 
 class _Descriptor:
@@ -115,7 +115,7 @@ class DataFile:
         self.read([])  # fails if the file has changed since it was opened
         self._checksum = checksum
 
-    def read(self, spans: Sequence[Span]) -> list[bytes]:
+    def read(self, spans: Sequence[ByteRange]) -> list[bytes]:
         self._files.on_read()
         if self.error:
             raise UserError(self.error)
@@ -146,7 +146,7 @@ class DataFile:
     def _descriptor(self) -> _Descriptor:
         return self._files.descriptor(self._key, self._location)
 
-    def _read_once(self, spans: Sequence[Span]) -> list[bytes]:
+    def _read_once(self, spans: Sequence[ByteRange]) -> list[bytes]:
         """Raise `OSError` only for a transient error, which the caller may retry."""
         try:
             return self._read_unchanged(spans)
@@ -156,7 +156,7 @@ class DataFile:
                 raise
             raise self._fail(f"can no longer be read ({error.strerror})") from None
 
-    def _read_unchanged(self, spans: Sequence[Span]) -> list[bytes]:
+    def _read_unchanged(self, spans: Sequence[ByteRange]) -> list[bytes]:
         descriptor = self._descriptor()
         for _ in range(READ_ATTEMPTS):
             expected = self._stamp
@@ -243,7 +243,7 @@ class FileArray:
     def item(self, index: int) -> int:
         return self[index : index + 1].item(0)
 
-    def gather(self, spans: Sequence[Span]) -> list[np.ndarray]:
+    def gather(self, spans: Sequence[ByteRange]) -> list[np.ndarray]:
         """Read several slices for the cost of one fstat."""
         width = self.dtype.itemsize
         parts = self.file.read([(self.offset + start * width, self.offset + stop * width) for start, stop in spans])

@@ -1,7 +1,9 @@
-"""Decide where the data of a resumed run continues.
+"""Decide the data position of a resumed run: where its data continues.
 
-As in Megatron, a run's position in its data is one number for each split: the consumed samples of `TrainState`. The
-next step reads the samples from there on, in any parallel layout. Megatron then rebuilds the order from the present
+As in Megatron, a run's position in its data is one number for each split: the consumed samples of `TrainState`,
+which training/restore.py gives back to the trainer.
+
+The next step reads the samples from there on, in any parallel layout. Megatron then rebuilds the order from the present
 flags, so a new run length or blend silently reorders what was consumed. Here a checkpoint also holds a `DataRecord`
 with each split's `DataPlan`, and `DataResume` changes only what lies after the consumed samples:
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megalite.config.flags import build, refuse
+from megalite.config.layer_spec import first_difference
 from megalite.config.model import ModelConfig
 from megalite.errors import UserError
 from megalite.hf.families import FAMILIES, FC1, FC2, PROJECTION, QKV, Family, HFConfig
@@ -289,21 +290,9 @@ def to_hf_config(family: Family, config: ModelConfig, vocab_size: int, seq_lengt
 
 def check_same_layers(config: ModelConfig, exported: HFModel) -> None:
     """Refuse an export that would lose a field of a layer spec, as of a variant that no family knows yet."""
-    for layer, specs in enumerate(zip(config.layer_specs, exported.config.layer_specs, strict=True)):
-        wanted, found = (_spec_fields(dataclasses.asdict(spec)) for spec in specs)
-        lost = [name for name in wanted | found if wanted.get(name) != found.get(name)]
-        if lost:
-            raise UserError(f"{exported.family.name} cannot express this model: layer {layer} has another {lost[0]}")
-
-
-def _spec_fields(spec: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    fields = {}
-    for name, value in spec.items():
-        if isinstance(value, dict):
-            fields |= _spec_fields(value, f"{prefix}{name}.")
-        elif name not in _CONVERTED_FIELDS:
-            fields[prefix + name] = value
-    return fields
+    difference = first_difference(config.layer_specs, exported.config.layer_specs, ignoring=_CONVERTED_FIELDS)
+    if difference:
+        raise UserError(f"{exported.family.name} cannot express this model: {difference}")
 
 
 def _linears_with_bias(config: ModelConfig) -> tuple[str, ...]:

@@ -54,7 +54,7 @@ class Embedding(Unit):
 
 
 class FinalNorm(Unit):
-    name = "decoder"
+    name = "decoder"  # so that its parameters have Megatron's names
     cuts_sequences = True
 
     def __init__(self, setup: ModelSetup) -> None:
@@ -68,7 +68,7 @@ class FinalNorm(Unit):
 class NextTokenLoss(Objective):
     """The output head and its cross-entropy. Its mean over ranks and microbatches is the global batch's token mean."""
 
-    name = ""
+    name = ""  # Megatron's name is plain output_layer.weight
     loss_name = "lm loss"
     cuts_sequences = True
 

@@ -38,7 +38,7 @@ def resumes_optimizer(job: ResolvedJob) -> bool:
     run = job.resumed
     if not (job.source and run) or job.config.run.skip_train:
         return False
-    # A --no-load-optim that stood beside --finetune all along is about the base, not about a requeue.
+    # With --finetune, --no-load-optim applies to the pretrained checkpoint, and not to a requeued job's own.
     flags = job.config.checkpoint
     has_moments = len(job.source.checkpoint.states) > 1
     requeued = flags.finetune and run.origin == "megalite" and bool(run.flags.get("no_load_optim")) and has_moments
@@ -108,11 +108,12 @@ def load_or_initialize(trainer: Trainer, job: ResolvedJob, report: Report) -> No
     states = ["weight"]
     progress = trainer.progress
     stored = source.run.progress
-    if job.resumed:
+    unshared = sorted(trainer.store.specs.keys() ^ source.shapes.keys())
+    if job.resumed:  # the data position; data/resume.py has laid out the samples from there on
         progress.iteration = stored.iteration
         progress.consumed_train_samples = stored.consumed_train_samples
         progress.consumed_valid_samples = stored.consumed_valid_samples
-    elif unshared := sorted(trainer.store.specs.keys() ^ source.shapes.keys()):  # as with another objective
+    elif unshared:  # as with another objective
         if not trainer.store.specs.keys() & source.shapes.keys():
             raise UserError(f"{source.path} has none of this model's weights")
         report(f"not in both the checkpoint and the model, so not loaded: {', '.join(unshared)}")

@@ -35,6 +35,10 @@ LoadBatch = Callable[[int], Sequence[Microbatch]]  # this rank's part of the glo
 PollRequests = Callable[[], Collection[ControlRequest]]  # this rank's requests to save or to stop
 
 
+def _no_requests() -> Collection[ControlRequest]:
+    return ()
+
+
 class LocalResult(NamedTuple):
     """This rank's share of what a global batch gave. All of it is on the device, in fp64."""
 
@@ -106,12 +110,11 @@ class Trainer:
             local_stages, len(self.stages), self.store.param_gatherer, mpu, self._message_shapes(), kernels.dtype
         )
         self._program = functools.cache(self._build_program)
-        self._executor.warm_up_p2p(self._program(1, True))
+        self._executor.warm_up_p2p(self._program(microbatches=1, training=True))
         self._loss_names = list(dict.fromkeys(name for unit in self.units for name in loss_names(unit)))
-        # Stages would otherwise compile one after another, and a deep pipeline would outlast the timeout.
         self._needs_compile_warm_up = mpu.pp.size > 1 and not config.compute.no_compile
 
-    def train_step(self, load_batch: LoadBatch, poll_requests: PollRequests = tuple) -> StepResult:
+    def train_step(self, load_batch: LoadBatch, poll_requests: PollRequests = _no_requests) -> StepResult:
         with self.mpu.timer.range("data"):
             microbatches = load_batch(self.progress.consumed_train_samples)
         local_result = self.forward_backward(microbatches)
@@ -124,10 +127,30 @@ class Trainer:
         self.store.grad_reducer.zero_grad()
         return self._run_pipeline(microbatches, training=True)
 
-    def reduce(self, local: LocalResult, poll_requests: PollRequests = tuple) -> StepResult:
-        """Finish the gradient reduction, and then sum the norm and the losses, with the step's one host sync."""
+    def reduce(self, local: LocalResult, poll_requests: PollRequests = _no_requests) -> StepResult:
         self.store.grad_reducer.finalize_grads()
+        return self._summarize_step(local, poll_requests)
 
+    def clip_and_update(self, result: StepResult) -> None:
+        """Make the optimizer step, or skip it if the gradients are not finite or are a spike."""
+        progress = self.progress
+        config = self.config.optimizer
+        if result.skipped:
+            count_skipped_step(result, progress, config)
+        else:
+            grad_scale = clip_coefficient(result.grad_norm, config.clip_grad) / self.loss_scale
+            with self.mpu.timer.range("optimizer"):
+                self.optimizer.step(progress.updates + 1, self.scheduler.at(progress.scheduled_samples), grad_scale)
+            for unit in self.store.units:
+                if unit in result.stats:
+                    unit.update_from_stats(result.stats[unit])
+            progress.updates += 1
+            progress.scheduled_samples += result.samples
+            progress.skipped_in_a_row = 0
+        self._advance_progress(result)
+
+    def _summarize_step(self, local: LocalResult, poll_requests: PollRequests) -> StepResult:
+        """Sum the gradient norm, the losses, the requests and the statistics, with one all-reduce and one host sync."""
         grad_squares = self.optimizer.local_grad_squares()
         counts_zeros = self.config.logging.log_num_zeros_in_grad
         grad_zeros = self.optimizer.local_grad_zeros() if counts_zeros else torch.zeros_like(grad_squares)
@@ -160,23 +183,10 @@ class Trainer:
             stats={unit: on_device[unit] for unit in local.stats},
         )
 
-    def clip_and_update(self, result: StepResult) -> None:
-        """Make the optimizer step, or skip it if the gradients are not finite or are a spike. Then count the step."""
+    def _advance_progress(self, result: StepResult) -> None:
+        """Move the loss scale, the iteration and the data position, whether or not the step was skipped."""
         progress = self.progress
         config = self.config.optimizer
-        if result.skipped:
-            count_skipped_step(result, progress, config)
-        else:
-            grad_scale = clip_coefficient(result.grad_norm, config.clip_grad) / self.loss_scale
-            with self.mpu.timer.range("optimizer"):
-                self.optimizer.step(progress.updates + 1, self.scheduler.at(progress.scheduled_samples), grad_scale)
-            for unit in self.store.units:
-                if unit in result.stats:
-                    unit.update_from_stats(result.stats[unit])
-            progress.updates += 1
-            progress.scheduled_samples += result.samples
-            progress.skipped_in_a_row = 0
-
         if result.finite and self.config.run.skip_grad_norm_spikes:
             track_grad_norm(result.grad_norm, progress, self.config.run.skip_grad_norm_spikes)
         if progress.loss_scale and result.finite:
@@ -193,7 +203,7 @@ class Trainer:
             local = self._run_pipeline(microbatches, training=False)
             rows.append(torch.stack([local.token_count, *(loss * local.token_count for loss in local.losses.values())]))
         count, *sums = self.mpu.world.all_reduce(torch.stack(rows).sum(0)).wait().tolist()
-        tokens = count / self.mpu.world.size or 1  # every rank had the whole count
+        tokens = (count / self.mpu.world.size) or 1  # every rank had the whole count
         return {name: total / tokens for name, total in zip(self._loss_names, sums, strict=True)}
 
     @property
@@ -215,8 +225,13 @@ class Trainer:
         # Tokens are counted first, because the output head computes its gradients in the forward pass.
         local_count = torch.stack([_counted_tokens(microbatch.tensors) for microbatch in microbatches]).sum()
         token_count = mpu.dp.all_reduce(local_count).wait()
-        mean_count = torch.where(token_count > 0, token_count, 1) / (len(microbatches) * mpu.data.size * mpu.cp.size)
-        loss_count = len(microbatches) * mpu.intra_stage.size  # the objective is the mean of this many losses
+        # The objective is the mean of `loss_count` losses, one for each microbatch and rank. The next-token loss is a
+        # sum over `mean_count`, so that mean is the global batch's token mean. TP ranks return the same loss, and so
+        # count in the first number but not in the second.
+        loss_count = len(microbatches) * mpu.intra_stage.size
+        distinct_losses = len(microbatches) * mpu.data.size * mpu.cp.size
+        nonzero_count = torch.where(token_count > 0, token_count, 1)
+        mean_count = nonzero_count / distinct_losses
 
         def make_context(index: int) -> Context:
             return Context(
@@ -230,11 +245,8 @@ class Trainer:
             )
 
         if training and self._needs_compile_warm_up:
-            self._needs_compile_warm_up = False
-            self._executor.warm_up_compile(make_context(0))
-            self.store.grad_reducer.finalize_grads()
-            self.store.grad_reducer.zero_grad()
-        results = self._executor.run(self._program(len(microbatches), training), make_context)
+            self._warm_up_compile(make_context(0))
+        results = self._executor.run(self._program(microbatches=len(microbatches), training=training), make_context)
 
         losses = {}
         for name in self._loss_names:
@@ -246,6 +258,13 @@ class Trainer:
                 terms = [result.stats for result in results if result.unit is unit and result.stats is not None]
                 stats[unit] = torch.stack([token_count.new_zeros(unit.stats_size), *terms]).sum(0)
         return LocalResult(len(microbatches), token_count, losses, stats)
+
+    def _warm_up_compile(self, context: Context) -> None:
+        """Compile all stages at once. One after another, a deep pipeline would outlast the timeout."""
+        self._needs_compile_warm_up = False
+        self._executor.warm_up_compile(context)
+        self.store.grad_reducer.finalize_grads()
+        self.store.grad_reducer.zero_grad()
 
     def _build_program(self, microbatches: int, training: bool) -> Program:
         schedule = training_schedule if training else forward_schedule

@@ -126,3 +126,9 @@ def test_a_rank_has_its_own_gpu_whatever_is_exported(monkeypatch, environment, f
 def test_the_launcher_and_signals_are_set_up_without_importing_torch():
     script = "import sys, megalite.cluster.env, megalite.cluster.signals; print('torch' in sys.modules)"
     assert run(sys.executable, "-c", script).stdout == "False\n"
+
+
+def test_a_rank_variable_that_is_no_number_is_named(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "")
+    with pytest.raises(UserError, match="WORLD_SIZE is '', not a number"):
+        adopt_launcher()

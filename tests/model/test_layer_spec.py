@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from megalite.checkpoint.resume import find_resume_source, resolve_job
 from megalite.config.model import ModelConfig, flops_per_token
 from megalite.model.block import SUBLAYERS
 from megalite.model.mlp import MLP
@@ -70,3 +71,20 @@ def test_flags_for_some_layers_give_those_layers():
     chosen = [5, 2, 0, 1, 2]
     fewer = dataclasses.replace(model, **model.flags_for_layers(chosen))
     assert fewer.layer_specs == [model.layer_specs[layer] for layer in chosen]
+
+
+def test_fine_tuning_warns_of_a_variant_that_changes_no_shape(gpt2, tmp_path, monkeypatch):
+    job = gpt2.plus("--train-iters 1 --eval-iters 0")
+    job.plus(f"--save {tmp_path}").train()
+    usual = ModelConfig._attention_spec
+
+    def with_a_window(config, layer):
+        spec = usual(config, layer)
+        return dataclasses.replace(spec, window=3) if layer == 2 and config.hidden_dropout == 0 else spec
+
+    monkeypatch.setattr(ModelConfig, "_attention_spec", with_a_window)
+    config, lines = job.plus(f"--load {tmp_path} --finetune --hidden-dropout 0 --attention-dropout 0").config, []
+    resolve_job(config, find_resume_source(config.checkpoint), lines.append, own_data=False)
+    assert lines == [
+        "warning: layer 2 has another mixer.window than in the checkpoint, so the model computes otherwise"
+    ]

@@ -88,7 +88,7 @@ class DistFormat:
                 for name, index in _unstack(self.model.name_of(key), shape).items():
                     self._locations[name] = (key, index)
         if self.model.tied:
-            self._locations.pop(names.OUTPUT_LAYER, None)
+            self._locations.pop(names.OUTPUT_WEIGHT, None)
         self.weights = {name: self._select(name, self._dcp.tensor(key)) for name, (key, _) in self._locations.items()}
 
     def optimizer_state_dict(self) -> Any:
@@ -221,8 +221,8 @@ class _DPReshardable:
                 names_in[chunks[0]].append(name)
             else:
                 names_in[chunks[-1]].append(name)
-        if names.OUTPUT_LAYER not in self._weights and len(chunks) > 1:  # the last stage's copy of a tied embedding
-            names_in[chunks[-1]].append(names.OUTPUT_LAYER)
+        if names.OUTPUT_WEIGHT not in self._weights and len(chunks) > 1:  # the last stage's copy of a tied embedding
+            names_in[chunks[-1]].append(names.OUTPUT_WEIGHT)
 
         remaining = deque(layers[layer] for layer in sorted(layers))
         for chunk in chunks:

@@ -16,7 +16,7 @@ from megalite.checkpoint.megatron.lazy import LazyTensor, Shape, cat, deferred, 
 from megalite.errors import UserError
 
 WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
-OUTPUT_LAYER = "output_layer.weight"
+OUTPUT_WEIGHT = "output_layer.weight"
 LAYERS = "decoder.layers."
 
 # Each module in the order of the local layer spec, and whether its weight is column parallel, row parallel or neither.

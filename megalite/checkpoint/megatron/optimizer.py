@@ -15,7 +15,7 @@ from torch import Tensor
 
 from megalite.checkpoint.megatron.args import Args
 from megalite.checkpoint.megatron.lazy import LazyTensor
-from megalite.checkpoint.megatron.names import OUTPUT_LAYER, WORD_EMBEDDINGS, Param, module_of
+from megalite.checkpoint.megatron.names import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Param, module_of
 from megalite.core.sharding import Box
 
 MAIN_PARAM = "param"  # the key of the fp32 main params, beside "exp_avg" and "exp_avg_sq"
@@ -31,7 +31,7 @@ def unpack_param_groups(optimizer: dict[str, Any], params: Sequence[Param], args
     for param in params:
         is_qk_norm = module_of(param.name).endswith(("q_layernorm", "k_layernorm"))
         decayed = len(param.shape) > 1 or (is_qk_norm and bool(args.get("apply_wd_to_qk_layernorm")))
-        decoupled = param.name in (WORD_EMBEDDINGS, OUTPUT_LAYER) and args.get("decoupled_lr") is not None
+        decoupled = param.name in (WORD_EMBEDDINGS, OUTPUT_WEIGHT) and args.get("decoupled_lr") is not None
         candidates[decayed, decoupled].append(param)
 
     inner = optimizer.get("optimizer", optimizer)  # mixed precision wraps torch's state dict

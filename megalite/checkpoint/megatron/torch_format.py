@@ -47,7 +47,7 @@ class TorchFormat:
                     for ep_rank in range(self.model.ep_size):
                         expert = self.model.local_experts(ep_rank)[local_expert]
                         self._locations[names.with_expert(name, expert)] = (pp_rank, shard.shape)
-                elif not (name == names.OUTPUT_LAYER and self.model.tied):  # that is a copy of the embedding
+                elif not (name == names.OUTPUT_WEIGHT and self.model.tied):  # that is a copy of the embedding
                     self._locations[name] = (pp_rank, shard.shape)
         self.weights = {name: self._weight(name) for name in self._locations}
 
@@ -167,7 +167,7 @@ class TorchFormat:
     def _buffer_layouts(self, params: list[Param], weights: Mapping[str, LazyTensor]) -> list[BufferLayout]:
         """The ends of buckets are not stored, and releases differ in which model chunks have several buckets."""
         args = self.model.args
-        own_bucket = (names.WORD_EMBEDDINGS, names.OUTPUT_LAYER) if self.model.tied and self.model.pp_size > 1 else ()
+        own_bucket = (names.WORD_EMBEDDINGS, names.OUTPUT_WEIGHT) if self.model.tied and self.model.pp_size > 1 else ()
         if args.get("ddp_num_buckets"):
             numel = sum(weight.box.numel for name, weight in weights.items() if names.is_trained(name))
             bucket_size = numel // args["ddp_num_buckets"]

@@ -47,20 +47,22 @@ class CausalAttention:
         self._softmax_scale = softmax_scale
         self._chunked = ChunkedAttention(kernels, dropout.scale, softmax_scale)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, keys: DropoutKeys | None) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, dropout_keys: DropoutKeys | None
+    ) -> Tensor:
         kernels = self._kernels
         dropout = self._dropout
         window = self._window if self._window and self._window < k.shape[1] else None
         fused = self._flash_attn if kernels.flash_attn and q.shape[-1] <= _WIDEST_FLASH_HEAD else self._sdpa
         out = None
-        if kernels.fused_attention and (keys is None or dropout.probability == 0):
+        if kernels.fused_attention and (dropout_keys is None or dropout.probability == 0):
             out = fused(q, k, v, mask, window, 0.0)
-        elif kernels.fused_attention_dropout and keys is not None:
-            with _seeded(q.device, name_key(keys.microbatch, dropout.name, dropout.heads.start, k.shape[1])):
+        elif kernels.fused_attention_dropout and dropout_keys is not None:
+            with _seeded(q.device, name_key(dropout_keys.microbatch, dropout.name, dropout.heads.start, k.shape[1])):
                 out = fused(q, k, v, mask, window, dropout.probability)
         if out is not None:
             return out
-        return self._chunked(q, k, v, mask, window, dropout.mask(keys.tokens if keys else None))
+        return self._chunked(q, k, v, mask, window, dropout.mask(dropout_keys.tokens if dropout_keys else None))
 
     def kernel_input(self, x: Tensor, heads: int, mask: AttentionMask) -> Tensor:
         """Return keys or values in the form that the kernel saves for backward, so that it makes no copy."""

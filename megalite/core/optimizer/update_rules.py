@@ -64,9 +64,11 @@ def param_group(config: OptimizerConfig, spec: ParamSpec) -> ParamGroup:
 
 
 def update_rule(config: OptimizerConfig) -> UpdateRule:
-    if config.optimizer == "sgd":
-        return SGD(config.sgd_momentum)
-    return AdamW(config.adam_beta1, config.adam_beta2, config.adam_eps)
+    rules: dict[str, UpdateRule] = {
+        "adam": AdamW(config.adam_beta1, config.adam_beta2, config.adam_eps),
+        "sgd": SGD(config.sgd_momentum),
+    }
+    return rules[config.optimizer]
 
 
 @dataclass(frozen=True)

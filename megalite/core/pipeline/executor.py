@@ -37,38 +37,38 @@ class PipelineExecutor:
         self._dtype = dtype
 
     def run(self, program: Program, make_context: Callable[[int], Context]) -> list[UnitLosses]:
-        actions = [step for step in program if isinstance(step, Action)]
+        actions = [op for op in program if isinstance(op, Action)]
         self._begin(actions)
         delay_wgrad = any(action.type is W for action in actions)
-        last_of_stage = {action.stage: action for action in actions}
+        final_action = {action.stage: action for action in actions}
         messages: dict[Action, list[AsyncHandle]] = {}  # by the action that produced them
         sends: dict[int, list[AsyncHandle]] = {}  # by peer
         results = []
-        for step in program:
-            if isinstance(step, Receive):
-                messages[step.source] = self._start(step, self._empty_message())
+        for op in program:
+            if isinstance(op, Receive):
+                messages[op.source] = self._start(op, self._empty_message())
                 continue
-            if isinstance(step, Send):
-                _wait(sends.get(step.peer, []))  # bounds the tensors that sends keep alive
-                sends[step.peer] = self._start(step, _wait(messages.pop(step.source)))
+            if isinstance(op, Send):
+                _wait(sends.get(op.peer, []))  # bounds the tensors that sends keep alive
+                sends[op.peer] = self._start(op, _wait(messages.pop(op.source)))
                 continue
 
-            stage = self.stages[step.stage]
-            last = step == last_of_stage[step.stage]
-            producer = producer_of(step, self._num_stages)
+            stage = self.stages[op.stage]
+            final = op == final_action[op.stage]
+            producer = producer_of(op, self._num_stages)
             tensors: Grads = _wait(messages.pop(producer)) if producer else ()
-            with self._mpu.timer.range(_TIMER_NAMES[step.type], f"of stage {step.stage}, microbatch {step.microbatch}"):
-                if step.type is F:
-                    hidden, losses = stage.forward(step.microbatch, _as_hidden(tensors), make_context(step.microbatch))
+            with self._mpu.timer.range(_TIMER_NAMES[op.type], f"of stage {op.stage}, microbatch {op.microbatch}"):
+                if op.type is F:
+                    hidden, losses = stage.forward(op.microbatch, _as_hidden(tensors), make_context(op.microbatch))
                     tensors = tensors_of(hidden)
                     results += losses
                     del hidden
-                elif step.type is B:
-                    tensors = stage.backward(step.microbatch, tensors, delay_wgrad=delay_wgrad, last_microbatch=last)
+                elif op.type is B:
+                    tensors = stage.backward(op.microbatch, tensors, delay_wgrad=delay_wgrad, last_microbatch=final)
                 else:
-                    stage.wgrad(step.microbatch, last_microbatch=last)
-            if has_consumer(step, self._num_stages):
-                messages[step] = [AsyncHandle(x) for x in self._as_message(tensors)]
+                    stage.wgrad(op.microbatch, last_microbatch=final)
+            if has_consumer(op, self._num_stages):
+                messages[op] = [AsyncHandle(x) for x in self._as_message(tensors)]
         for handles in sends.values():
             _wait(handles)
         self._end()
@@ -76,9 +76,9 @@ class PipelineExecutor:
 
     def warm_up_p2p(self, program: Program) -> None:
         """NCCL allocates a pair's buffers at their first message, which would be when memory is fullest."""
-        for step in program:
-            if not isinstance(step, Action):
-                _wait(self._start(step, [torch.zeros(1, device=self._mpu.device)]))
+        for op in program:
+            if not isinstance(op, Action):
+                _wait(self._start(op, [torch.zeros(1, device=self._mpu.device)]))
 
     def warm_up_compile(self, context: Context) -> None:
         """Run a forward and a backward pass with noise in place of messages. This leaves meaningless gradients.
@@ -108,11 +108,11 @@ class PipelineExecutor:
         assert not any(stage.unfinished for stage in self.stages.values())
         self._gatherer.end()
 
-    def _start(self, step: Send | Receive, message: Sequence[Tensor]) -> list[AsyncHandle]:
+    def _start(self, op: Send | Receive, message: Sequence[Tensor]) -> list[AsyncHandle]:
         pp_rank = self._mpu.pp.index
-        if isinstance(step, Send):
-            return [self._mpu.p2p_group(pp_rank, step.peer).send(x, step.peer) for x in message]
-        return [self._mpu.p2p_group(step.peer, pp_rank).receive(x, step.peer) for x in message]
+        if isinstance(op, Send):
+            return [self._mpu.p2p_group(pp_rank, op.peer).send(x, op.peer) for x in message]
+        return [self._mpu.p2p_group(op.peer, pp_rank).receive(x, op.peer) for x in message]
 
     def _empty_message(self) -> list[Tensor]:
         return [torch.empty(shape, dtype=self._dtype, device=self._mpu.device) for shape in self._shapes]

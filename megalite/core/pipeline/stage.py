@@ -1,7 +1,7 @@
 """A pipeline stage: forward and backward of its units, with activation checkpointing and delayed wgrad.
 
 The hidden state is detached between units, and autograd is called once for each. So the stage knows when ZeRO-3 must
-all-gather a unit's weights and when its gradients are complete, with no hooks. One rank takes the same path.
+all-gather a unit's weights and when its gradients are complete, with no hooks. PP = 1 uses this too.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

@@ -80,13 +80,8 @@ class VocabParallelHead(VocabParallelTable):
 
         # Every TP rank returns this loss, and all of their gradients reach this rank's logits.
         scale = context.loss_gradient * self.mpu.tp.size
-        results: list[tuple[Tensor, Tensor]] = []
-
-        def run_chunks(main_grad: Tensor) -> None:
-            results.extend(self._run_chunk(weight, *chunk, main_grad, scale) for chunk in chunks)
-
-        with torch.no_grad():  # a sink delays a wgrad only during backward, so this runs now
-            context.sink.accumulate_wgrad(self.weight, self._weight_sharding.reduce_scattering(run_chunks))
+        with torch.no_grad(), self._weight_sharding.gathered_grad(context.sink.main_grad(self.weight)) as main_grad:
+            results = [self._run_chunk(weight, *chunk, main_grad, scale) for chunk in chunks]
         losses, dgrads = zip(*results, strict=True)
         return _PrecomputedGradient.apply(x, torch.stack(losses).sum(), torch.cat(dgrads), context.loss_gradient)
 

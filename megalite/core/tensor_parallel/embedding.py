@@ -36,9 +36,10 @@ class _Lookup(torch.autograd.Function):
             grad = grad.masked_fill(masked, 0)
 
         def wgrad(main_grad: Tensor) -> None:
-            main_grad.index_add_(0, rows.flatten(), grad.flatten(0, -2).to(main_grad.dtype))
+            with sharding.gathered_grad(main_grad) as total:
+                total.index_add_(0, rows.flatten(), grad.flatten(0, -2).to(total.dtype))
 
-        return weight_gradient(table, sharding.reduce_scattering(wgrad), sink), None, None, None, None
+        return weight_gradient(table, wgrad, sink), None, None, None, None
 
 
 def check_ids(ids: Tensor, count: int) -> None:

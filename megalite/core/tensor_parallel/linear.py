@@ -1,5 +1,7 @@
 """Column- and row-parallel linear layers. Their wgrad goes to a sink, which accumulates it into `main_grad`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from megalite.core.mpu import MPU
 from megalite.core.sharding import ParamSpec, ShardedModule
 from megalite.core.tensor_parallel.activations import ActivationSharding
 from megalite.core.tensor_parallel.overlap import all_gather_matmul, matmul_reduce_scatter
-from megalite.core.units import GradientSink, WgradFn, weight_gradient
+from megalite.core.units import GradientSink, weight_gradient
 from megalite.errors import UserError
 
 
@@ -27,19 +29,17 @@ class WeightSharding2D(NamedTuple):
             raise UserError("this layer has no weights yet; call megalite.parallelize(model, mpu) first")
         return self.group.all_gather(weight.detach(), self.dim).wait()
 
-    def reduce_scattering(self, gathered_wgrad: WgradFn) -> WgradFn:
-        """Turn the wgrad of the gathered weight into that of this rank's shard."""
+    @contextmanager
+    def gathered_grad(self, main_grad: Tensor) -> Iterator[Tensor]:
+        """Yield a buffer for the gathered weight's wgrad, which is then reduce-scattered into `main_grad`."""
         if self.group.size == 1:
-            return gathered_wgrad
-
-        def wgrad(main_grad: Tensor) -> None:
-            shape = list(main_grad.shape)
-            shape[self.dim] *= self.group.size
-            gathered = main_grad.new_zeros(shape)
-            gathered_wgrad(gathered)
-            main_grad += self.group.reduce_scatter(gathered, self.dim).wait()
-
-        return wgrad
+            yield main_grad
+            return
+        shape = list(main_grad.shape)
+        shape[self.dim] *= self.group.size
+        gathered = main_grad.new_zeros(shape)
+        yield gathered
+        main_grad += self.group.reduce_scatter(gathered, self.dim).wait()
 
 
 class _LinearCall(NamedTuple):
@@ -51,8 +51,8 @@ class _LinearCall(NamedTuple):
     sink: GradientSink | None
 
 
-class _AllGatherLinear(torch.autograd.Function):
-    """all_gather(x) @ weight.T. It saves only shards, and in backward both of x's collectives overlap a GEMM."""
+class _Linear(torch.autograd.Function):
+    """x @ weight.T, after all-gathering whichever is sharded. It saves only the shards."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, call: _LinearCall) -> Tensor:
@@ -87,9 +87,10 @@ class _AllGatherLinear(torch.autograd.Function):
 
         def wgrad(main_grad: Tensor) -> None:
             gathered_x = (input_handle or group.all_gather(x, dim)).wait()
-            gemm.accumulate_wgrad(main_grad.flatten(0, -2), grad.flatten(0, -2), gathered_x.flatten(0, -2))
+            with weight_sharding.gathered_grad(main_grad) as total:
+                gemm.accumulate_wgrad(total.flatten(0, -2), grad.flatten(0, -2), gathered_x.flatten(0, -2))
 
-        weight_grad = weight_gradient(ctx.weight, weight_sharding.reduce_scattering(wgrad), sink)
+        weight_grad = weight_gradient(ctx.weight, wgrad, sink)
         return dgrad_handle.wait() if dgrad_handle else None, weight_grad, None
 
 
@@ -172,7 +173,7 @@ class ColumnParallelLinear(_ParallelLinear):
             gemm=self._choose_gemm(sink),
             sink=sink,
         )
-        return _AllGatherLinear.apply(x, self.weight, call)
+        return _Linear.apply(x, self.weight, call)
 
 
 class RowParallelLinear(_ParallelLinear):
@@ -196,4 +197,4 @@ class RowParallelLinear(_ParallelLinear):
             return _OverlappedRowLinear.apply(x, self.weight, self.mpu.tp, gemm, sink)
         this_rank = self.mpu.group()  # the input is not gathered
         call = _LinearCall(WeightSharding2D(self.mpu.row, 0), this_rank, 0, overlap=False, gemm=gemm, sink=sink)
-        return self._activations.reduce(_AllGatherLinear.apply(x, self.weight, call), self._outputs)
+        return self._activations.reduce(_Linear.apply(x, self.weight, call), self._outputs)

@@ -27,14 +27,21 @@ class BucketPolicy(NamedTuple):
 
 
 class ParamBuffer:
-    """`full` holds the model's weights. `main` is this rank's shard of them in at least fp32, which is updated."""
+    """`full` holds the model's weights. `main` is this rank's shard of them in at least fp32, which is updated.
+
+    Between them lie `_model_shard` (cast from `main`) and `_device_shard` (the all-gather's input):
+
+        main --cast--> _model_shard --upload--> _device_shard --all-gather--> full
+
+    Each is the same memory as its neighbour unless a step is needed: the cast in 16 bits, the upload with offload.
+    """
 
     def __init__(
         self, size: int, dtype: torch.dtype, shard_group: Group, policy: BucketPolicy, streams: OffloadStreams
     ) -> None:
         self._shard_group = shard_group
         self._streams = streams
-        self._offloaded = policy.offload_params
+        self._offload_params = policy.offload_params
         self.reshard_after_use = policy.zero_stage == 3 and (shard_group.size > 1 or policy.offload_params)
         self.full = torch.zeros(size, dtype=dtype, device=shard_group.device)
 
@@ -48,7 +55,7 @@ class ParamBuffer:
             self._model_shard = streams.host_zeros(size // shard_group.size, dtype)
         self.main = self._model_shard.to(accumulation_dtype(dtype))  # in fp32 and fp64, the very same tensor
 
-        self.gathered = True  # whether `full` has the latest weights, or will have after `wait_all_gather`
+        self._gather_started = True  # then `full` has the latest weights after `wait_all_gather`
         self._upload = CopyHandle()
         self._all_gather: AsyncHandle | None = None
 
@@ -63,20 +70,20 @@ class ParamBuffer:
         self.reshard()
         if self._model_shard is not self.main:
             self._model_shard.copy_(self.main)
-        if self._model_shard is not self._device_shard and not self._offloaded:
+        if self._model_shard is not self._device_shard and not self._offload_params:
             self._upload = self._streams.upload(self._model_shard, self._device_shard)
-        self.gathered = False
+        self._gather_started = False
 
     def start_all_gather(self) -> None:
-        if self.gathered:
+        if self._gather_started:
             return
         if self.reshard_after_use:
             self.full.untyped_storage().resize_(self.full.nbytes)
-        if self._offloaded:
+        if self._offload_params:
             self._upload = self._streams.upload(self._model_shard, self._device_shard)
         with self._upload.ordering_collectives():
             self._all_gather = self._shard_group.all_gather(self._device_shard, out=self.full)
-        self.gathered = True
+        self._gather_started = True
 
     def wait_all_gather(self) -> None:
         if self._all_gather is not None:
@@ -86,14 +93,14 @@ class ParamBuffer:
 
     def reshard(self) -> None:
         """Under ZeRO-3, free the storage of `full`. Autograd keeps views of it, and finds them refilled in backward."""
-        if not (self.reshard_after_use and self.gathered):
+        if not (self.reshard_after_use and self._gather_started):
             return
         self.wait_all_gather()
         if self._shard_group.sanitizer is not None:
             poison(self.full)
         else:
             self.full.untyped_storage().resize_(0)
-        self.gathered = False
+        self._gather_started = False
 
 
 class GradBuffer:

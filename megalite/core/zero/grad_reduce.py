@@ -25,15 +25,15 @@ class GradReducer:
         self.gemm = gemm
         self._overlap = config.overlap_grad_reduce
         self._buckets_of = buckets_of
-        self._last_writer: dict[Bucket, Unit] = {}  # a microbatch's backward reaches a bucket's first unit last
+        self._first_unit: dict[Bucket, Unit] = {}  # of those that use the bucket, so backward reaches it last
         for unit, buckets in buckets_of.items():
             for bucket in buckets:
-                self._last_writer.setdefault(bucket, unit)
-        self._buckets = list(self._last_writer)
+                self._first_unit.setdefault(bucket, unit)
+        self._buckets = list(self._first_unit)
         self._location: dict[Tensor, tuple[Bucket, BucketEntry]] = {
             bucket.parameters[entry.spec]: (bucket, entry) for bucket in self._buckets for entry in bucket.entries
         }
-        self._zero2_in_flight: Sequence[Bucket] = []
+        self._in_flight: Sequence[Bucket] = []
         self._unfinished_writers: Counter[Bucket] = Counter()
         self._delayed: DelayedWgrads | None = None
 
@@ -44,7 +44,7 @@ class GradReducer:
 
     def accumulate_wgrad(self, weight: Tensor, wgrad_fn: WgradFn) -> None:
         if self._delayed is None:
-            wgrad_fn(self._main_grad(weight))
+            wgrad_fn(self.main_grad(weight))
         else:
             self._delayed.append((weight, wgrad_fn))
 
@@ -67,7 +67,7 @@ class GradReducer:
         addends = []
         for parameter, grad in zip(parameters, grads, strict=True):
             if grad is not None:
-                main_grads.append(self._main_grad(parameter))
+                main_grads.append(self.main_grad(parameter))
                 addends.append(grad)
         if addends:
             torch._foreach_add_(main_grads, addends)
@@ -77,17 +77,22 @@ class GradReducer:
         buckets = self._buckets_of[unit]
         if last_microbatch:
             self._unfinished_writers.subtract(buckets)
-        complete = [bucket for bucket in buckets if not self._unfinished_writers[bucket]]
-        due = [bucket for bucket in buckets if bucket in complete or self._last_writer[bucket] is unit]
+        due = []
+        for bucket in buckets:
+            done_for_step = not self._unfinished_writers[bucket]
+            if bucket.grads.reduce_each_microbatch:  # ZeRO-2 and ZeRO-3
+                if done_for_step or self._first_unit[bucket] is unit:
+                    due.append(bucket)
+            elif done_for_step and self._overlap:  # without overlap, this is left to `finalize_grads`
+                due.append(bucket)
 
-        zero2_buckets = [bucket for bucket in due if bucket.grads.reduce_each_microbatch]
-        if zero2_buckets:
-            for bucket in self._zero2_in_flight:  # so at most two units' full gradients exist at once
+        per_microbatch = [bucket for bucket in due if bucket.grads.reduce_each_microbatch]
+        if per_microbatch:
+            for bucket in self._in_flight:  # so at most two units' full gradients exist at once
                 bucket.grads.wait_reduction()
-            self._zero2_in_flight = zero2_buckets
+            self._in_flight = per_microbatch
         for bucket in due:
-            if bucket.grads.reduce_each_microbatch or (self._overlap and bucket in complete):
-                bucket.grads.start_reduction()
+            bucket.grads.start_reduction()
 
     def finalize_grads(self) -> None:
         """After the last backward pass: finish the sum over replicas, and then sum tied embeddings' gradients."""
@@ -105,12 +110,12 @@ class GradReducer:
     def _all_reduce_tied_embedding_grads(self) -> None:
         """Sum the gradient of a tied embedding over the first and the last pipeline stage, which shard it alike.
 
-        Without a pipeline the embedding and the output head accumulate into the same `main_grad`, and nothing is sent.
+        If one rank has both ends (PP = 1, or ZB-V), they accumulate into the same `main_grad`, and nothing is sent.
         """
         tied = [bucket for bucket in self._buckets if bucket.tied_group.size > 1]
         for bucket in sorted(tied, key=lambda bucket: bucket.name):  # one order on both stages
             bucket.tied_group.all_reduce(bucket.grads.shard).wait()
 
-    def _main_grad(self, parameter: Tensor) -> Tensor:
+    def main_grad(self, parameter: Tensor) -> Tensor:
         bucket, entry = self._location[parameter]
         return entry.view(bucket.grads.main_grad())

@@ -1,4 +1,4 @@
-"""The all-gather of weights: around each use under ZeRO-3, with prefetch, and once a step under ZeRO-1 and ZeRO-2."""
+"""The all-gather of weights: around each use under ZeRO-3 (FSDP's unshard), and once a step under ZeRO-1 and 2."""
 
 import itertools
 from collections import Counter, deque
