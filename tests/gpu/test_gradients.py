@@ -1,7 +1,5 @@
 """Every kernel path and kind of parallelism gives the reference model's gradients on the null GPU."""
 
-import functools
-
 import pytest
 import torch
 
@@ -19,6 +17,7 @@ from tests.support.jobs import (
     TP2,
     assemble,
     assert_same_run,
+    reference,
     set_weights,
     snapshot,
 )
@@ -35,7 +34,7 @@ WINDOWS = "--window-size 4,0 --window-attn-skip-freq 2"
 # Every token goes to every expert, so that rounding cannot change a router's choice.
 ALL_EXPERTS = "--num-experts 2 --moe-router-topk 2 --moe-ffn-hidden-size 16 --moe-z-loss-coeff 0.3"
 
-# name -> the model, its flags, and the data ranks
+# name -> the model, its flags, and the DP size
 LAYOUTS = {
     "tensor": ("gpt2", TP2, 1),
     "sequence": ("llama", f"{TP2} {SP} --tp-comm-overlap", 1),
@@ -48,11 +47,6 @@ LAYOUTS = {
     "zero1": ("gpt2", OVERLAP, 2),
     "zero3 offloaded": ("llama", OFFLOAD, 2),
 }
-
-
-@functools.cache
-def reference(job):
-    return job.reference()
 
 
 @pytest.fixture
@@ -126,20 +120,23 @@ def checked_kernels(job, machine):
 
     expected = reference(job)["steps"][0]["gradients"]
     for name, exact in expected.items():
-        # The keys' bias cannot change a softmax. Its gradient is terms like the gain's that cancel, and their rounding.
+        # The keys' bias cannot change a softmax. Its gradient is the rounding of terms like the weight's that cancel.
         size = expected[name.replace("k_layernorm.bias", "k_layernorm.weight")].norm()
         assert (gradients[name] - exact).norm() <= ROUNDING[job.config.compute.precision] * size, name
     return said
 
 
-@pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
-@pytest.mark.parametrize(
-    ("model", "flags", "dp"),
-    [
-        *(pytest.param(*layout, id=name) for name, layout in LAYOUTS.items()),
-        pytest.param("llama", f"{ALL_EXPERTS} {EP2} {OVERLAP}", 2, id="experts"),
-    ],
-)
+def layouts_on_machines():
+    """With the packages, an A100 and an H100 differ only in the experts' kernel."""
+    for machine_name, machine in MACHINES.items():
+        layouts = {"experts": ("llama", f"{ALL_EXPERTS} {EP2} {OVERLAP}", 2)}
+        if machine_name != "A100+packages":
+            layouts |= LAYOUTS
+        for name, layout in layouts.items():
+            yield pytest.param(machine, *layout, id=f"{name}-{machine_name}")
+
+
+@pytest.mark.parametrize(("machine", "model", "flags", "dp"), list(layouts_on_machines()))
 def test_a_layout_in_bf16_is_within_rounding(jobs, machine, model, flags, dp):
     ran = checked_kernels(jobs[model].plus(f"--bf16 --attention-dropout 0 {flags}", dp), machine)
     assert ("flash-attn" in ran, "apex wgrad" in ran) == (machine.flash_attn, machine.apex)

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from examples.demo import TOKENIZER, prepare_data
-from megalite.cluster.watchdog import watched
+from megalite.cluster.watchdog import watch_for_hangs
 from tests.null_gpu import REPOSITORY, Machine
 from tests.support.commands import torchrun
 from tests.support.jobs import OVERLAP, PP3, distance, logged
@@ -93,7 +93,7 @@ def watch_a_backward(mpu, job, log):
     x = torch.ones(1, device=mpu.device, requires_grad=True)
     y = 2 * x
     y.register_hook(stuck_in_backward)
-    with watched(mpu, torch.distributed.HashStore(), timeout=1, may_idle=True):
+    with watch_for_hangs(mpu, torch.distributed.HashStore(), timeout=1, may_idle=True):
         torch.autograd.grad(y, x)
 
 

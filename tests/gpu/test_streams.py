@@ -169,7 +169,7 @@ def pinned_and_needed(mpu, job):
     assert all(call.detail == "D>P" for call in of_kind(for_a_save, "copy"))
     assert for_a_save[-1].kind == "sync"  # the sanitizer does not see the thread that reads the copies
     assert all(torch.equal(a.values[0], b.values[0].cpu()) for a, b in zip(copies, parts, strict=True))
-    needed = sum(6 * len(bucket.updated) for bucket in on_host)  # bf16 weights and fp32 gradients
+    needed = sum(6 * len(bucket.shard_range) for bucket in on_host)  # bf16 weights and fp32 gradients
     needed += sum(x.nbytes for part in parts for x in part.values if x.is_cuda)
     return sum(int(call.detail) for call in of_kind(at_start + for_a_save, "pin")), needed
 
