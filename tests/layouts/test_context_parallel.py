@@ -1,4 +1,4 @@
-"""Sequences cut over context ranks are the same run, and each rank saves only its share."""
+"""Context parallelism gives the reference run, and each rank saves only its shard of the activations."""
 
 import pytest
 import torch
@@ -10,13 +10,13 @@ from megalite.training.recipe import Recipe
 from tests.support.fake_kernels import record_with_packages
 from tests.support.jobs import CP2, GRID, OVERLAP, PP2, SP, TP2, assert_same_run, check, reference, saved_bytes
 
-LONG = "--seq-length 12 --max-position-embeddings 12 --eval-iters 1"
+LONG = "--seq-length 12 --max-position-embeddings 12 --global-batch-size 4"
 
 
 @pytest.mark.parametrize(
     ("layout", "dp"),
     [
-        ("--context-parallel-size 3", 1),
+        pytest.param("--context-parallel-size 3", 1, id="cp3"),
         (f"{CP2} {OVERLAP}", 2),
         (f"{CP2} {TP2} {SP} --recompute-granularity full", 1),
         (f"{CP2} {PP2} --zero-stage 3 --pipeline-schedule zb-h1", 1),
@@ -25,7 +25,7 @@ LONG = "--seq-length 12 --max-position-embeddings 12 --eval-iters 1"
 )
 @pytest.mark.parametrize("model", ["gpt2", "llama"])
 def test_a_layout_has_the_reference_gradients(model, layout, dp, request):
-    check(request.getfixturevalue(model).plus(LONG), layout, dp)
+    check(request.getfixturevalue(model).plus(f"{LONG} --global-batch-size {4 * dp}"), layout, dp)
 
 
 @pytest.mark.parametrize("flags", ["", "--window-size 4,0 --window-attn-skip-freq 2"])
@@ -54,30 +54,30 @@ def test_an_output_that_a_kernel_has_padded_is_kept():
     assert all(x.eq(1).all() for x in (padded, *halves))
 
 
-def keep_own_key_gradients(mpu):
+def skip_the_kv_gradient_reduce_scatter(mpu):
     mappings._AllGather.backward = staticmethod(lambda ctx, grad: (ctx.group.shard(grad), None, None))
 
 
-def cut_in_halves(mpu):
+def split_without_zigzag(mpu):
     from megalite.model import inputs
 
     inputs.split_sequence = lambda x, mpu: mpu.cp.shard(x, 1)
 
 
-@pytest.mark.parametrize("fault", [keep_own_key_gradients, cut_in_halves])
-def test_the_comparison_notices_a_wrong_cut(gpt2, fault):
+@pytest.mark.parametrize("fault", [skip_the_kv_gradient_reduce_scatter, split_without_zigzag])
+def test_the_comparison_notices_a_wrong_split(gpt2, fault):
     job = gpt2.plus(f"{LONG} --fp64")
     with pytest.raises(AssertionError, match="gradient of"):
         assert_same_run(job.plus(CP2).record(before=fault), reference(job))
 
 
 def test_every_rank_has_the_same_number_of_scores(gpt2):
-    places = gpt2.plus(f"{LONG} --context-parallel-size 3").run(own_places)
+    places = gpt2.plus(f"{LONG} --context-parallel-size 3").run(local_positions)
     assert sorted(place for own in places for place in own) == list(range(12))
     assert len({sum(own) for own in places}) == 1
 
 
-def own_places(mpu, job):
+def local_positions(mpu, job):
     return context_parallel.split_sequence(torch.arange(12)[None], mpu)[0].tolist()
 
 

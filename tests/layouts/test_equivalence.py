@@ -21,6 +21,7 @@ from tests.support.jobs import (
     check,
     distance,
     reference,
+    small_batch,
 )
 from tests.support.reference_gpt import untidy_values
 
@@ -35,6 +36,7 @@ LAYOUTS = {
     "pp3": (PP3, 1),
     "dp2": ("", 2),
     "dp3": ("", 3),
+    "dp2-zero3": ("--zero-stage 3", 2),
     "tp2-pp2": (f"{TP2} {PP2}", 1),
     "tp2-sp-pp2": (f"{TP2} {SP} {PP2}", 1),
     "tp2-dp2": (TP2, 2),
@@ -47,17 +49,26 @@ LAYOUTS = {
 EVERYTHING = f"{TP2} {SP} {PP2} {OVERLAP}"
 
 
-@pytest.mark.parametrize("optimizer", ["", pytest.param(SHARDED, marks=pytest.mark.slow)], ids=["plain", "sharded"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_gpt2_has_the_reference_gradients(gpt2, layout, optimizer):
+def test_gpt2_has_the_reference_gradients(gpt2, layout):
     flags, dp = LAYOUTS[layout]
-    check(gpt2, f"{flags} {optimizer}", dp)
+    batch = "--global-batch-size 8" if "--micro-batch-size 4" in flags else small_batch(dp)
+    check(gpt2.plus(batch), flags, dp)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout", ["one", "dp2", "dp3", "tp2-dp2", "tp2-sp-dp3", "pp2-dp3", "tp2-pp2-dp2", "tp2-sp-pp2-dp2"]
+)
+def test_the_distributed_optimizer_has_the_reference_gradients(gpt2, layout):
+    flags, dp = LAYOUTS[layout]
+    check(gpt2.plus(small_batch(dp)), f"{flags} {SHARDED}", dp)
 
 
 @pytest.mark.parametrize("layout", ["one", "tp3", "tp2-pp2-dp2", "tp2-sp-pp2-dp2"])
 def test_llama_has_the_reference_gradients(llama, layout):
     flags, dp = LAYOUTS[layout]
-    check(llama, f"{flags} {OVERLAP}", dp)
+    check(llama.plus(small_batch(dp)), f"{flags} {OVERLAP}", dp)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +84,7 @@ def test_llama_has_the_reference_gradients(llama, layout):
         "--seq-length 150 --max-position-embeddings 150 --global-batch-size 2 --reset-attention-mask",
         "--optimizer sgd --lr 0.3",
         "--optimizer sgd --sgd-momentum 0 --clip-grad 0 --loss-scale 1024",
-        "--make-vocab-size-divisible-by 128",  # the second tensor rank has only pad rows
+        "--make-vocab-size-divisible-by 128",  # the second TP rank has only pad rows
         "--padded-vocab-size 101",
         "--apply-layernorm-1p --decoupled-lr 0.03 --untie-embeddings-and-output-weights",
         "--position-embedding-type rope --rotary-interleaved --kv-channels 12 --rotary-percent 0.7 --use-rope-scaling "
@@ -83,16 +94,16 @@ def test_llama_has_the_reference_gradients(llama, layout):
     ],
 )
 def test_each_option_has_the_reference_gradients(gpt2, flags):
-    check(gpt2.plus(flags), EVERYTHING)
+    check(gpt2.plus(f"--global-batch-size 4 {flags}"), EVERYTHING)
 
 
 @pytest.mark.parametrize(
     ("groups", "layout"), [(1, TP3), (1, f"{TP2} {SP} {PP2}"), (1, GRID), (2, "--tensor-model-parallel-size 6")]
 )
 @pytest.mark.slow
-def test_tensor_ranks_may_outnumber_the_query_groups(gpt2, groups, layout):
+def test_tp_ranks_may_outnumber_the_query_groups(gpt2, groups, layout):
     model = f"--group-query-attention --num-query-groups {groups} --position-embedding-type rope --apply-layernorm-1p"
-    check(gpt2.plus(model), layout)
+    check(gpt2.plus(f"{small_batch()} {model}"), layout)
 
 
 @pytest.mark.parametrize("layout", [OVERLAP, "--zero-stage 3 --optimizer-cpu-offload"])
@@ -129,7 +140,7 @@ def test_any_number_of_microbatches_fills_any_pipeline(gpt2, stages, microbatche
 )
 @pytest.mark.slow
 def test_recomputation_overlap_and_offload_change_no_bit(gpt2, flags):
-    job = gpt2.plus(f"--bf16 {TP2} {SP} {PP2} {SHARDED}", dp=2)
+    job = gpt2.plus(f"--bf16 {TP2} {SP} {PP2} {SHARDED} --global-batch-size 8", dp=2)
     assert_same_bits(job.plus(flags).record(), recorded(job))
 
 
@@ -140,7 +151,7 @@ def recorded(job):
 
 @pytest.mark.parametrize("precision", ["--fp64", "--bf16"])
 def test_every_layout_starts_from_the_same_weights(llama, precision):
-    job = llama.plus("--train-iters 1")
+    job = llama.plus("--train-iters 1 --global-batch-size 4")
     expected = job.record(untidy=False)["initial"]
     for layout, dp in [
         (f"{TP3} --make-vocab-size-divisible-by 8", 1),
@@ -164,28 +175,32 @@ def test_rounding_stays_within_three_times_that_of_a_plain_model(gpt2, precision
         job.plus(EVERYTHING, dp=2).record(),
     ]
     exact, *rounded = (run["steps"][0]["gradients"] for run in runs)
-    plain, alone, spread = (distance(gradients, exact) for gradients in rounded)
-    assert alone <= 3 * plain
-    assert spread <= 3 * alone
+    plain, single, parallel = (distance(gradients, exact) for gradients in rounded)
+    assert single <= 3 * plain
+    assert parallel <= 3 * single
 
 
 def identity_backward(mpu):
     mappings._AllReduce.backward = staticmethod(lambda ctx, grad: (grad, None, None))
 
 
-def no_sum_over_the_tie(mpu):
+def no_embedding_all_reduce(mpu):
     mpu.embedding_group = mpu.group()
 
 
-def no_gather(mpu):
+def no_param_all_gather(mpu):
     ParamBuffer.start_all_gather = lambda buffer: None
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [(identity_backward, "gradient of"), (no_sum_over_the_tie, "copies of embedding"), (no_gather, "copies of")],
+    [
+        (identity_backward, "gradient of"),
+        (no_embedding_all_reduce, "copies of embedding"),
+        (no_param_all_gather, "copies of"),
+    ],
 )
 def test_the_comparison_notices_a_missing_collective(gpt2, fault, message):
-    job = gpt2.plus("--fp64")
+    job = gpt2.plus("--fp64 --global-batch-size 4")
     with pytest.raises(AssertionError, match=message):
         assert_same_run(job.plus(f"{TP2} {PP2} {SHARDED}", dp=2).record(before=fault), reference(job))

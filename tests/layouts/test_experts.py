@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megalite.core import expert_parallel
-from megalite.core.kernels import gemm as matmul
+from megalite.core.kernels import gemm
 from megalite.model.moe import Router
 from tests.support import jobs, reference_gpt
 from tests.support.fake_kernels import lose_the_compiler
@@ -26,6 +26,7 @@ from tests.support.jobs import (
     distance,
     logged,
     reference,
+    small_batch,
 )
 
 EVEN = "--seq-length 8"
@@ -36,14 +37,14 @@ DEEPSEEK = """--moe-router-score-function sigmoid --moe-router-enable-expert-bia
 
 @pytest.fixture(scope="module")
 def mixture(gpt2):
-    return gpt2.plus(f"{EXPERTS} {EVEN} --eval-iters 1")
+    return gpt2.plus(f"{EXPERTS} {EVEN}")
 
 
 @pytest.mark.parametrize(
     ("layout", "dp"),
     [
         ("", 1),
-        (EP2, 2),
+        pytest.param(EP2, 2, id="ep2"),
         ("--expert-model-parallel-size 3 --zero-stage 2", 3),
         (TP2, 1),
         (f"{TP2} {SP} {EP2}", 1),
@@ -55,7 +56,7 @@ def mixture(gpt2):
     ],
 )
 def test_a_layout_has_the_reference_gradients_and_logs(mixture, layout, dp):
-    check(mixture.plus(DEEPSEEK), layout, dp)
+    check(mixture.plus(f"{DEEPSEEK} {small_batch(dp)}"), layout, dp)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_a_layout_has_the_reference_gradients_and_logs(mixture, layout, dp):
     ],
 )
 def test_each_router_has_the_reference_gradients(mixture, flags):
-    check(mixture.plus(flags), f"{TP2} {SP} {EP2}")
+    check(mixture.plus(f"{flags} --global-batch-size 4"), f"{TP2} {SP} {EP2}")
 
 
 def one_expert_takes_all(name, shape):
@@ -115,7 +116,7 @@ def test_experts_and_their_bias_resume_in_other_layouts(mixture, tmp_path):
 
 @pytest.mark.slow
 def test_sixteen_ranks_with_every_axis(llama):
-    job = llama.plus(f"{EXPERTS} {DEEPSEEK} {EVEN} --num-layers 5 --eval-iters 1")
+    job = llama.plus(f"{EXPERTS} {DEEPSEEK} {EVEN} --num-layers 5")
     check(job, f"{TP2} {SP} {PP2} {CP2} {EP2} {OVERLAP} --num-virtual-stages-per-pipeline-rank 2", dp=2)
 
 
@@ -129,7 +130,7 @@ def print_rows_of_each_dispatch(mpu):
     expert_parallel.TokenDispatcher.__init__ = init
 
 
-def test_the_pass_in_which_stages_compile_spreads_its_tokens(mixture):
+def test_the_compile_warm_up_spreads_its_tokens_over_the_experts(mixture):
     flags = f"{PP2} --expert-model-parallel-size 3 --micro-batch-size 4 --train-iters 1 --eval-iters 0"
     log = mixture.without("--no-compile").plus(flags, dp=3).train(before=print_rows_of_each_dispatch)
     rows = [int(count) for count in re.findall(r"rows (\d+)", log)]
@@ -138,7 +139,7 @@ def test_the_pass_in_which_stages_compile_spreads_its_tokens(mixture):
 
 
 def use_the_grouped_kernel(mpu):
-    mock.patch.object(matmul, "has_grouped_mm", return_value=True).start()
+    mock.patch.object(gemm, "has_grouped_mm", return_value=True).start()
     torch.mm = None
 
 
@@ -149,28 +150,28 @@ def test_the_grouped_kernel_gives_the_loops_gradients(mixture):
     assert distance(grouped, exact) <= 2 * distance(looped, exact) < 1e-4
 
 
-def count_own_tokens_only(mpu):
+def count_local_tokens_only(mpu):
     original = Router._load_balancing_losses
 
-    def imbalances(router, *args):
+    def local_losses(router, *args):
         router.mpu.group = lambda *axes: mpu.row
         try:
             return original(router, *args)
         finally:
             del router.mpu.group
 
-    Router._load_balancing_losses = imbalances
+    Router._load_balancing_losses = local_losses
 
 
-def skip_the_return_trip(mpu):
+def detach_the_routing_probabilities(mpu):
     expert_parallel.TokenDispatcher.dispatch_probs = (
         lambda self, weights, send=expert_parallel.TokenDispatcher.dispatch_probs: send(self, weights.detach())
     )
 
 
-@pytest.mark.parametrize("fault", [count_own_tokens_only, skip_the_return_trip])
+@pytest.mark.parametrize("fault", [count_local_tokens_only, detach_the_routing_probabilities])
 def test_the_comparison_notices_a_wrong_router(mixture, fault):
-    job = mixture.plus("--fp64")
+    job = mixture.plus("--fp64 --global-batch-size 4")
     with pytest.raises(AssertionError, match="gradient of"):
         assert_same_run(job.plus(f"{CP2} {EP2}").record(before=fault), reference(job))
 

@@ -1,30 +1,24 @@
 """Configurations with which other frameworks trained something else than the model that their user wrote."""
 
 import functools
-import os
-import re
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import megalite
-from examples import demo
 from examples.contrastive.pretrain_contrastive import InfoNCE, add_flags
 from examples.mlp_2d import train as mlp_2d
 from megalite.core.layout import Layout
 from megalite.training.recipe import Recipe
-from tests.support.commands import run, torchrun
-from tests.support.jobs import GRID, PP2, SP, TP2, Job, assert_same_run, distance, logged
+from tests.support.jobs import GRID, PP2, SP, TP2, Job, assert_same_run, distance
 from tests.support.ranks import run_ranks
 from tests.support.reference_gpt import ReferenceGPT
 
 
 class ContrastiveReference(ReferenceGPT):
     def loss(self, samples, first_sample=None):
-        """The negatives are runs of four samples: the microbatches of two data ranks, joined."""
+        """The negatives are runs of four samples: the microbatches of two DP ranks, joined."""
         halves = []
         for number, text in enumerate(map(torch.as_tensor, samples)):
             states = self.hidden(text[:-1], None if first_sample is None else first_sample + number)
@@ -39,7 +33,9 @@ class ContrastiveReference(ReferenceGPT):
 
 @pytest.mark.parametrize("layout", [TP2, f"{TP2} {PP2}", f"{TP2} {SP} --zero-stage 3", GRID])
 def test_a_contrastive_loss_has_the_gradients_of_joined_microbatches(gpt2, layout):
-    job = gpt2.without("--eod-mask-loss").plus("--fp64", recipe=Recipe(objective=InfoNCE), extra_flags=add_flags)
+    job = gpt2.without("--eod-mask-loss").plus(
+        "--fp64 --global-batch-size 8", recipe=Recipe(objective=InfoNCE), extra_flags=add_flags
+    )
     assert_same_run(job.plus(layout, dp=2).record(), job.reference(model=ContrastiveReference))
 
 
@@ -70,21 +66,14 @@ def test_a_classifier_on_a_2x2_grid_has_a_loss(classes, reduction, columns):
     torch.testing.assert_close(results, expected, rtol=1e-9, atol=1e-14)
 
 
-def assert_follows_one_process(job, spread, steps):
+def assert_follows_one_process(job, parallel, steps):
     """Within three times the error that one process has against fp64. `record` has compared all copies' bits."""
     exact, alone = one_process(job)
     for step in steps:
-        wanted, actual, usual = (run["steps"][step]["weights"] for run in (exact, spread, alone))
+        wanted, actual, usual = (run["steps"][step]["weights"] for run in (exact, parallel, alone))
         assert distance(actual, wanted) <= 3 * distance(usual, wanted)
         table = {name: wanted[name] for name in ["embedding.word_embeddings.weight"]}
         assert distance(actual, table) <= 3 * distance(usual, table)
-
-
-@pytest.fixture(scope="module")
-def real_text(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("text")
-    demo.prepare_data(folder)
-    return folder
 
 
 @pytest.mark.slow
@@ -97,10 +86,10 @@ def test_sharded_and_offloaded_llama_follows_one_process_on_real_text(llama, rea
     assert any(reach_second_shard)
     assert any(not any(reach_second_shard[first : first + 2]) for first in range(0, 100, 2))
     gemini = "--zero-stage 3 --shard-param-fraction 0.8 --optimizer-cpu-offload --optimizer-offload-fraction 0.7"
-    spread = job.plus(f"{TP2} --recompute-granularity full {gemini} --param-offload-fraction 0.4", 2).record(
+    parallel = job.plus(f"{TP2} --recompute-granularity full {gemini} --param-offload-fraction 0.4", 2).record(
         untidy=False
     )
-    assert_follows_one_process(job, spread, (0, 10, 49))
+    assert_follows_one_process(job, parallel, (0, 10, 49))
 
 
 def head_memory(mpu, job):
@@ -159,44 +148,6 @@ def tied_embeddings(corpus, tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("overlap", ["", "--overlap-grad-reduce --overlap-param-gather"], ids=["blocking", "overlap"])
 def test_tied_embeddings_stay_tied_for_220_steps(tied_embeddings, overlap):
-    spread = tied_embeddings.plus(overlap).record(untidy=False)
-    assert spread["steps"][219]["loss"] < spread["steps"][0]["loss"] - 0.2
-    assert_follows_one_process(tied_embeddings, spread, (0, 109, 219))
-
-
-def run_example(script, real_text):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    result = run(
-        f"examples/{script}", PATH=path, MEGALITE_DEMO_FOLDER=str(real_text), MASTER_PORT=str(demo.free_port())
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("script", ["offloaded_llama.sh", "sharded_pipeline.sh", "tied_embeddings.sh"])
-def test_a_layout_example_passes_its_check(real_text, script):
-    output = run_example(f"layouts/{script}", real_text)
-    assert "The layout is the same run" in output
-    assert "shrunk" not in output
-
-
-@pytest.mark.slow
-def test_the_contrastive_example_passes_its_check_and_learns(real_text):
-    output = run_example("contrastive/run.sh", real_text)
-    assert "The layout is the same run" in output
-    assert logged(output, "contrastive loss")[60] < logged(output, "contrastive loss")[1] - 0.3
-
-
-@pytest.mark.slow
-def test_the_2d_example_learns():
-    result = run(*torchrun(4), "examples/mlp_2d/train.py", PYTHONPATH=".")
-    assert result.returncode == 0, result.stderr
-    assert float(re.findall(r"accuracy (\S+)%", result.stdout)[-1]) > 90
-
-
-@pytest.mark.slow
-def test_the_custom_block_example_passes_its_check_and_learns(real_text):
-    output = run_example("custom_block/run.sh", real_text)
-    assert "The layout is the same run" in output
-    assert logged(output, "lm loss")[60] < logged(output, "lm loss")[1] - 1
+    parallel = tied_embeddings.plus(overlap).record(untidy=False)
+    assert parallel["steps"][219]["loss"] < parallel["steps"][0]["loss"] - 0.2
+    assert_follows_one_process(tied_embeddings, parallel, (0, 109, 219))

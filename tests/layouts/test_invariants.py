@@ -18,7 +18,19 @@ from megalite.model.rope import RotaryEmbedding
 from megalite.model.setup import ModelSetup
 from megalite.training.recipe import Recipe
 from megalite.training.trainer import StepResult
-from tests.support.jobs import GRID, OVERLAP, PP2, SP, TP2, assemble, assert_same_run, logged, set_weights, snapshot
+from tests.support.jobs import (
+    GRID,
+    OVERLAP,
+    PP2,
+    SP,
+    TP2,
+    assemble,
+    assert_same_run,
+    logged,
+    reference,
+    set_weights,
+    snapshot,
+)
 from tests.support.reference_gpt import untidy_values
 
 END = 96
@@ -32,13 +44,17 @@ def repeated(samples, setup, sizes):
     return data, data, None
 
 
+_recipes = {}  # equal samples get the same recipe, so that `reference` finds their job in its cache
+
+
 def on_samples(job, samples):
-    return job.plus(recipe=Recipe(dataset=functools.partial(repeated, samples)))
+    recipe = Recipe(dataset=functools.partial(repeated, samples))
+    return job.plus(recipe=_recipes.setdefault(str(samples), recipe))
 
 
 @pytest.mark.parametrize("layout", [f"{TP2} {SP}", GRID])
-def test_copies_keep_equal_bits_with_their_masters_and_moments(gpt2, layout):
-    job = gpt2.plus(f"--bf16 {layout} --check-weight-hash-across-dp-replicas-interval 1")
+def test_copies_keep_equal_bits_with_their_main_weights_and_moments(gpt2, layout):
+    job = gpt2.plus(f"--bf16 {layout} --global-batch-size 4 --check-weight-hash-across-dp-replicas-interval 1")
     assert all(step["norm"] > 0.3 for step in job.record()["steps"])  # clipped; `record` compares the copies
     assert len(logged(job.train(), "lm loss")) == 3
 
@@ -83,17 +99,17 @@ def test_a_drift_of_one_bit_stops_the_run_and_is_named(gpt2, tmp_path, when, lay
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_tied_weight_is_one_parameter(gpt2, tmp_path, stage):
-    job = gpt2.plus("--fp64")
+    job = gpt2.plus("--fp64 --global-batch-size 8")
     actual = job.plus(f"{PP2} {stage} --save {tmp_path} --exit-interval 3", dp=2).record()
-    assert_same_run(actual, job.reference())
+    assert_same_run(actual, reference(job))
     reloaded = job.plus(f"--load {tmp_path}").record(untidy=False)["initial"]
     torch.testing.assert_close(reloaded, actual["steps"][-1]["weights"], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("layout", "dp"), EACH_AXIS)
 def test_no_group_size_scales_an_sgd_step(llama, layout, dp):
-    job = llama.plus("--fp64 --optimizer sgd --clip-grad 0 --weight-decay 0 --train-iters 1")
-    run, expected = job.plus(layout, dp).record(), job.reference()["steps"][0]["gradients"]
+    job = llama.plus("--fp64 --optimizer sgd --clip-grad 0 --weight-decay 0 --train-iters 1 --global-batch-size 4")
+    run, expected = job.plus(layout, dp).record(), reference(job)["steps"][0]["gradients"]
     for name, gradient in expected.items():
         moved = run["initial"][name] - run["steps"][0]["weights"][name]
         assert moved.norm() / gradient.norm() == pytest.approx(0.01, rel=1e-9)
@@ -110,9 +126,10 @@ def loss_with_a_zero_head(mpu, job):
 @pytest.mark.parametrize("layout", ["", TP2, "--tensor-model-parallel-size 4", GRID])
 def test_the_loss_sees_the_true_vocabulary_and_no_other_id(gpt2, layout):
     job = gpt2.plus("--fp64 --num-attention-heads 4 --ffn-hidden-size 40 --untie-embeddings-and-output-weights")
+    job = job.plus("--global-batch-size 4")
     on_shard_edges = on_samples(job, [[0, 24, 25, 48, 49, 50, 74, 75, 95, 96], [96, 0, 49, 48, 25, 24, 75, 74, 50, 49]])
     assert on_shard_edges.plus(layout).run(loss_with_a_zero_head)[0] == pytest.approx(math.log(97), abs=1e-12)
-    assert_same_run(on_shard_edges.plus(layout).record(), on_shard_edges.reference())
+    assert_same_run(on_shard_edges.plus(layout).record(), reference(on_shard_edges))
     for sample in ([97] + [1] * 9, [1] * 9 + [97]):  # as an input, and as a label
         with pytest.raises(UserError, match="the id 97, outside the vocabulary of 97"):
             on_samples(job, [sample]).plus(layout).train()
@@ -127,7 +144,7 @@ def step_with_constant_gradients(mpu, job, value):
         piece.values.fill_(value)
     squares = mpu.world.all_reduce(trainer.optimizer.local_grad_squares()).wait().item()
     trainer.clip_and_update(
-        StepResult(samples=12, losses={}, figures={}, grad_norm=math.sqrt(squares), grad_zeros=None, fault=None)
+        StepResult(samples=12, losses={}, metrics={}, grad_norm=math.sqrt(squares), grad_zeros=None, non_finite=None)
     )
     weights = snapshot(store.local_shards("weight"))
     session.close()
@@ -176,8 +193,8 @@ def test_rotary_angles_are_rounded_once_even_in_bf16():
 )
 def test_tokens_weigh_the_same_however_unevenly_they_are_spread(gpt2, layout, dp):
     counted_0_1_16 = [[END] * 17, [END] * 17, [END] * 17, [END] * 15 + [5, 6], list(range(17)), [END] * 17]
-    job = on_samples(gpt2.plus("--fp64 --seq-length 16 --max-position-embeddings 16"), counted_0_1_16)
-    assert_same_run(job.plus(layout, dp).record(), job.reference())
+    job = on_samples(gpt2.plus("--fp64 --seq-length 16 --max-position-embeddings 16 --eval-iters 2"), counted_0_1_16)
+    assert_same_run(job.plus(layout, dp).record(), reference(job))
 
 
 @pytest.mark.parametrize("sharding", STAGES + OFFLOADED)
@@ -186,7 +203,7 @@ def test_each_microbatch_counts_once_in_one_step(llama, sharding):
     job = on_samples(llama, disjoint).plus("--fp64 --lr 0 --hidden-dropout 0 --attention-dropout 0")
     job = job.plus("--micro-batch-size 1 --global-batch-size 6")
     run = job.plus(sharding, dp=2).record()
-    assert_same_run(run, job.reference())
+    assert_same_run(run, reference(job))
     first, second, _ = (step["gradients"] for step in run["steps"])
     rows = first["embedding.word_embeddings.weight"].any(dim=1).nonzero().flatten().tolist()
     assert rows == [token for sample in disjoint for token in sample[:-1]]
@@ -203,7 +220,7 @@ def test_each_microbatch_counts_once_in_one_step(llama, sharding):
 def test_overlap_changes_only_timing_even_with_a_validation_and_a_save_at_every_step(
     gpt2, tmp_path, synchronous, overlapped
 ):
-    # Without the strict mode a result arrives as early as it can, and with it as late.
+    # Without the sanitizer a result arrives as early as it can, and with it as late.
     runs = {"plain": (synchronous, True), "early": (overlapped, False), "late": (overlapped, True)}
     results = []
     for name, (flags, strict) in runs.items():

@@ -6,14 +6,14 @@ from megalite.core.pipeline.stage import Stage
 from megalite.verify.sides import compute_gradients
 from tests.support.jobs import GRID, OVERLAP, PP2, PP3, SP, TP2, assert_same_run, check, reference
 
-DEEP = "--num-layers 7 --eval-iters 1"
+DEEP = "--num-layers 7"
 SCHEDULES = [f"--pipeline-schedule {name}" for name in ("interleaved", "zb-h1", "zb-v")]
 
 
 @pytest.mark.parametrize("microbatches", [1, 2, 3, 5])
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_two_ranks_take_any_number_of_microbatches(gpt2, schedule, microbatches):
-    check(gpt2.plus(f"--global-batch-size {microbatches} --micro-batch-size 1 --eval-iters 1"), f"{PP2} {schedule}")
+    check(gpt2.plus(f"--global-batch-size {microbatches} --micro-batch-size 1"), f"{PP2} {schedule}")
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_two_ranks_take_any_number_of_microbatches(gpt2, schedule, microbatches)
 )
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_a_schedule_combines_with_tying_sharding_and_recomputation(gpt2, schedule, layout, dp):
-    check(gpt2.plus(DEEP), f"{schedule} {layout}", dp)
+    check(gpt2.plus(f"{DEEP} --global-batch-size {8 if dp == 1 else 12}"), f"{schedule} {layout}", dp)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_a_schedule_combines_with_tying_sharding_and_recomputation(gpt2, schedul
     ],
 )
 def test_megatrons_flags_for_stages_give_the_same_run(gpt2, flags):
-    check(gpt2.plus(DEEP), f"{PP2} {flags}")
+    check(gpt2.plus(f"{DEEP} --global-batch-size 8"), f"{PP2} {flags}")
 
 
 def gradient_after_each_pass(mpu, job):
@@ -59,20 +59,21 @@ def gradient_after_each_pass(mpu, job):
 
         setattr(Stage, name, run)
 
-    watching("backward"), watching("wgrad")
+    watching("backward")
+    watching("wgrad")
     compute_gradients(session)
     session.close()
     return seen
 
 
-def test_weight_gradients_wait_for_their_own_pass(gpt2):
+def test_zero_bubble_delays_wgrad_until_its_own_action(gpt2):
     seen = gpt2.plus(f"{PP2} --pipeline-schedule zb-h1").run(gradient_after_each_pass)[1]
     assert seen[:2] == [("backward", 0), ("backward", 0)]
     changed = {name for (_, before), (name, after) in zip(seen, seen[1:], strict=False) if after != before}  # noqa: RUF007
     assert changed == {"wgrad"}
 
 
-def lose_deferred_work(mpu):
+def lose_delayed_wgrads(mpu):
     def backward(stage, microbatch, grad, original=Stage.backward, **options):
         grad = original(stage, microbatch, grad, **options)
         if microbatch == 2:
@@ -86,4 +87,4 @@ def lose_deferred_work(mpu):
 def test_the_comparison_notices_a_lost_weight_gradient(gpt2):
     job = gpt2.plus("--fp64")
     with pytest.raises(AssertionError, match="gradient of"):
-        assert_same_run(job.plus(f"{PP2} --pipeline-schedule zb-v").record(before=lose_deferred_work), reference(job))
+        assert_same_run(job.plus(f"{PP2} --pipeline-schedule zb-v").record(before=lose_delayed_wgrads), reference(job))

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import io
+import itertools
 import math
 import re
 import shlex
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -50,7 +52,7 @@ OVERLAP = f"{SHARDED} --overlap-grad-reduce --overlap-param-gather"
 
 @dataclass(frozen=True)
 class Job:
-    """It runs in the strict communication mode unless told otherwise."""
+    """A command line and how to run it. `strict` turns on the communication sanitizer."""
 
     flags: str
     dp: int = 1
@@ -59,7 +61,7 @@ class Job:
     loss_scaling: bool = False  # the dynamic scale of --fp16, in any precision
     strict: bool = True
     on_gpus: bool = False
-    machine: object = None  # a null GPU to run on
+    machine: object = None  # starts the ranks with its `run_ranks`, as a null GPU does
 
     def plus(self, flags="", dp=None, **fields):
         return replace(self, flags=f"{self.flags} {flags}", dp=dp or self.dp, **fields)
@@ -87,17 +89,17 @@ class Job:
         return start(self.config, mpu, self.recipe, **options)
 
     def run(self, function, *args):
-        """`function(mpu, job, *args)` on every rank."""
+        """Return `function(mpu, job, *args)` of every rank."""
         if self.machine:
             return self.machine.run_ranks(layout_of(self.config), function, self, *args)
         return run_ranks(layout_of(self.config), function, self, *args, strict=self.strict, on_gpus=self.on_gpus)
 
     def train(self, *, before=None):
-        """The whole job, as the command runs it. Return what all ranks printed."""
+        """Run the whole job, as the command does. Return what all ranks printed."""
         return "".join(self.run(_train_and_capture, before))
 
     def record(self, *, untidy=True, before=None):
-        """Every step's results. `before(mpu)` runs first on each rank, to plant a fault."""
+        """Return every step's results. `before(mpu)` runs first on each rank, to plant a fault."""
         ranks = self.run(_record_steps, untidy, before)
         steps = []
         for records in zip(*(rank["steps"] for rank in ranks), strict=True):
@@ -118,7 +120,7 @@ class Job:
         return build_splits(config.data, tokenizer, seed=seed, sizes=sizes, vocab_size=vocab_size, report=len)
 
     def reference(self, initial=untidy_values, model=ReferenceGPT):
-        """What `record` should give, from the independent model."""
+        """Return what `record` should give, from the independent reference model."""
         config, model = self.config, model(self.argv, initial)
         (samples, valid, _), batch = self.samples(), config.global_batch_size
         steps = []
@@ -139,8 +141,9 @@ def _train_and_capture(mpu, job, before):
     return output.getvalue()
 
 
-def snapshot(pieces, scale=1):
-    return [(p.spec.name, p.spec.box, p.box, (p.values.cpu().double() / scale).numpy()) for p in pieces]
+def snapshot(shards, scale=1):
+    """Copy shards to fp64 arrays, which pickle much faster than tensors."""
+    return [(s.spec.name, s.spec.box, s.box, (s.values.cpu().double() / scale).numpy()) for s in shards]
 
 
 def set_weights(store, values):
@@ -152,21 +155,35 @@ def set_weights(store, values):
 def _record_steps(mpu, job, untidy, before):
     if before:
         before(mpu)
-    session, config = job.start(mpu), job.config
-    trainer, store = session.trainer, session.trainer.store
+    config = job.config
+    session = job.start(mpu)
+    trainer = session.trainer
+    store = trainer.store
     if untidy:
         set_weights(store, untidy_values)
-    initial, steps, read = snapshot(store.local_shards("weight")), [], {}
-    for unit in store.units:  # the weights that the model computes with, as opposed to the master weights
-        unit.register_forward_pre_hook(lambda unit, _: read.update({unit: snapshot(store.model_shards(unit))}))
+    initial = snapshot(store.local_shards("weight"))
+
+    # The weights that each unit computes with in a step's first microbatch, as opposed to the main weights.
+    read = {}
+
+    def record_model_weights(unit, inputs):
+        if unit not in read:
+            read[unit] = snapshot(store.model_shards(unit))
+
+    for unit in store.units:
+        unit.register_forward_pre_hook(record_model_weights)
+
+    steps = []
     while trainer.progress.iteration < (config.run.exit_interval or config.train_iters):
+        read.clear()
         result = compute_gradients(session)
         step = {"loss": sum(result.losses.values()), "norm": result.grad_norm, "figures": result.metrics}
         step["gradients"] = snapshot(store.local_shards("gradient"), trainer.loss_scale)
-        step["read"] = [piece for pieces in read.values() for piece in pieces]
+        step["read"] = [shard for shards in read.values() for shard in shards]
         trainer.clip_and_update(result)
-        step["moments"] = snapshot(store.local_shards(trainer.store.optimizer_states[0]))
-        steps.append(step | {"weights": snapshot(store.local_shards("weight"))})
+        step["moments"] = snapshot(store.local_shards(store.optimizer_states[0]))
+        step["weights"] = snapshot(store.local_shards("weight"))
+        steps.append(step)
     if config.run.exit_interval:
         session.save()
     starts = range(0, config.run.eval_iters * config.global_batch_size, config.global_batch_size)
@@ -176,18 +193,21 @@ def _record_steps(mpu, job, untidy, before):
 
 
 def assemble(snapshots):
-    """Whole tensors from all ranks' pieces. Every element must be there, and all its copies must have equal bits."""
-    tensors, seen = {}, {}
-    for name, whole_box, box, values in (piece for pieces in snapshots for piece in pieces):
-        values = torch.from_numpy(values)  # arrays pickle much faster than tensors
-        whole = tensors.setdefault(name, torch.zeros(whole_box.shape, dtype=values.dtype))
-        known = seen.setdefault(name, torch.zeros(whole_box.shape, dtype=torch.bool))
-        index = box.within(whole_box)
-        same = torch.allclose(whole[index][known[index]], values[known[index]], rtol=0, atol=0, equal_nan=True)
+    """Join all ranks' shards into full tensors. Every element must be there, and its replicas must be equal."""
+    arrays = {}
+    filled = {}
+    for name, full_box, box, values in itertools.chain.from_iterable(snapshots):
+        if name not in arrays:
+            arrays[name] = np.zeros(full_box.shape, dtype=values.dtype)
+            filled[name] = np.zeros(full_box.shape, dtype=bool)
+        index = box.within(full_box)
+        known = filled[name][index]
+        same = np.array_equal(arrays[name][index][known], values[known], equal_nan=True)
         assert same, f"the copies of {name} differ"
-        whole[index], known[index] = values, True
-    assert all(known.all() for known in seen.values())
-    return tensors
+        arrays[name][index] = values
+        filled[name][index] = True
+    assert all(mask.all() for mask in filled.values())
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def assert_same_run(actual, expected):
@@ -224,16 +244,23 @@ def logged(log, field):
 
 @functools.cache
 def reference(job):
+    """Share one run of the reference model among all layouts of a job. Callers must not change the result."""
     return job.reference()
 
 
+def small_batch(dp=1):
+    """Return the flag for three microbatches on one DP rank, or for 12 samples on 2, 3 or 6."""
+    return f"--global-batch-size {6 if dp == 1 else 12}"
+
+
 def check(job, layout="", dp=1):
+    """Compare the job, in fp64 and in this layout, with the reference model."""
     job = job.plus("--fp64")
     assert_same_run(job.plus(layout, dp).record(), reference(job))
 
 
 def saved_bytes(mpu, job):
-    """What a second block adds to what is alive after the forward pass."""
+    """Return the bytes of activations that the second block saves for backward."""
     session, saved, sizes = job.start(mpu), [], []
     weights = {bucket.params.full.data_ptr() for bucket in session.trainer.store.buckets}
     for unit in session.trainer.units[1:3]:
