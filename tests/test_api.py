@@ -83,12 +83,17 @@ def own_loop(mpu, reduction):
     return initial, steps
 
 
+@functools.cache
+def on_one_rank(function, *args):
+    return run_ranks(Layout(), function, *args)
+
+
 @pytest.mark.parametrize(
     ("layout", "reduction"), [*((layout, "mean") for layout in LAYOUTS), (LAYOUTS[-1], "sum")], ids=str
 )
 def test_backward_and_torch_optim_give_the_run_of_a_plain_model(layout, reduction):
     ranks = run_ranks(layout, own_loop, reduction)
-    [(initial, _)] = run_ranks(Layout(), own_loop, reduction)
+    [(initial, _)] = on_one_rank(own_loop, "mean")
     weights = {name: weight.clone().requires_grad_() for name, weight in initial.items()}
     optimizer, expected = torch.optim.AdamW(weights.values(), 0.01), []
     for step in range(3):
@@ -118,9 +123,7 @@ def regression(mpu):
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:], ids=str)
 def test_each_ranks_own_mean_loss_needs_no_factor(layout):
-    torch.testing.assert_close(
-        run_ranks(layout, regression)[-1], run_ranks(Layout(), regression)[0], rtol=1e-9, atol=1e-15
-    )
+    torch.testing.assert_close(run_ranks(layout, regression)[-1], on_one_rank(regression)[0], rtol=1e-9, atol=1e-15)
 
 
 def classify_with_a_row_layer(mpu):

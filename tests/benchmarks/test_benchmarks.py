@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -49,8 +50,9 @@ def parameter_counts(mpu, workload):
     session = start(workload.config("--no-compile"), mpu, Recipe(dataset=lambda *_: (workload.samples(), None, None)))
     session.close()
     counts = {sum(spec.box.numel for spec in session.trainer.store.specs.values())}
-    for peer_models.HAS_TRANSFORMERS in (True, False):
-        model = peer_models.PeerModel(workload, mpu.device)
+    for has_transformers in (True, False):
+        with mock.patch.object(peer_models, "HAS_TRANSFORMERS", has_transformers):
+            model = peer_models.PeerModel(workload, mpu.device)
         model(*torch.from_numpy(workload.samples())[:, :-1].expand(2, -1, -1)).backward()
         counts.add(sum(weight.grad.numel() for weight in model.parameters()))
     return counts

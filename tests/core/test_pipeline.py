@@ -110,16 +110,16 @@ def bubble(schedule, spans):
     return max(span.end for span in spans.values()) / work - 1
 
 
-def peak_held(actions, saved, deferred):
-    """The most that a rank holds, if a microbatch leaves `saved(stage)` until B and `deferred(stage)` until W."""
+def peak_held(actions, saved, delayed):
+    """The most that a rank holds, if a microbatch leaves `saved(stage)` until B and `delayed(stage)` until W."""
     splits = any(action.type is ActionType.WGRAD for action in actions)
 
     def change(action):
-        owed = deferred(action.stage) if splits else 0
+        for_wgrad = delayed(action.stage) if splits else 0
         changes = {
             ActionType.FORWARD: saved(action.stage),
-            ActionType.BACKWARD: owed - saved(action.stage),
-            ActionType.WGRAD: -owed,
+            ActionType.BACKWARD: for_wgrad - saved(action.stage),
+            ActionType.WGRAD: -for_wgrad,
         }
         return changes[action.type]
 
@@ -174,13 +174,13 @@ def test_an_impossible_schedule_is_refused():
         (15, {"pipeline_model_parallel_layout": "Et*3|(tt|)*6,L"}, [3, 2, 2, 2, 2, 2, 2, 0]),
     ],
 )
-def test_layers_are_shared_out(layers, flags, expected):
+def test_layers_are_partitioned_into_stages(layers, flags, expected):
     config, is_layer = PipelineConfig(**flags), [False, *[True] * layers, False, False]
     assert not list(config.fit_problems(4, layers))
-    shares = split_units(is_layer, config.layer_counts(config.shape(4, layers), layers, head_in_layers=2.9))
-    assert [sum(is_layer[index] for index in share) for share in shares] == expected
-    assert all(shares)
-    assert [index for share in shares for index in share] == list(range(len(is_layer)))
+    stages = split_units(is_layer, config.layer_counts(config.shape(4, layers), layers, head_in_layers=2.9))
+    assert [sum(is_layer[index] for index in stage) for stage in stages] == expected
+    assert all(stages)
+    assert [index for stage in stages for index in stage] == list(range(len(is_layer)))
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_layers_are_shared_out(layers, flags, expected):
         ({"pipeline_schedule": "interleaved", "microbatch_group_size_per_virtual_pipeline_stage": 3}, "at least"),
     ],
 )
-def test_stages_that_cannot_be_are_refused(flags, message):
+def test_impossible_stages_are_refused(flags, message):
     config = PipelineConfig(**flags)
     [problem] = [*config.problems(), *config.fit_problems(4, 12)]
     assert message in problem

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -18,9 +19,8 @@ def flash_attn_func(
     shift, mask = k.shape[1] - q.shape[1], torch.ones(q.shape[1], k.shape[1], dtype=torch.bool)
     mask = mask.tril(shift).triu(shift - window_size[0]) if window_size[0] >= 0 else mask.tril(shift)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, scale=softmax_scale, enable_gqa=True).transpose(
-        1, 2
-    )
+    out = F.scaled_dot_product_attention(q, k, v, mask, dropout_p, scale=softmax_scale, enable_gqa=True)
+    return out.transpose(1, 2)
 
 
 def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options):
@@ -60,7 +60,7 @@ def choose(**choices):
 
 
 def use_packages(log, mpu):
-    """In any precision, on any device. Each call adds its name to the file `log`."""
+    """Use the stand-ins, in any precision and on any device. Each call adds its name to the file `log`."""
 
     def counted(*functions):
         def call(function, *args, **kwargs):
@@ -78,11 +78,12 @@ def use_packages(log, mpu):
 
 
 def record_with_packages(job, folder):
-    """The job's record, and all ranks' calls of the stand-ins."""
+    """Return the job's record, and all ranks' calls of the stand-ins."""
     log = folder / "calls"
     log.touch()
     return job.record(before=functools.partial(use_packages, log)), Counter(log.read_text().split())
 
 
 def lose_the_compiler(mpu):
-    Kernels._compiler_works = lambda kernels: False
+    """Take the path of a compiled job, such as the pipeline's warm-up, without compiling."""
+    mock.patch.object(Kernels, "_compiler_works", return_value=False).start()

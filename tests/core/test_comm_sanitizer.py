@@ -1,4 +1,4 @@
-"""Each of these programs runs on plain gloo, and is wrong on a GPU."""
+"""The communication sanitizer fails programs that run on plain gloo and are wrong on a GPU."""
 
 import pytest
 import torch

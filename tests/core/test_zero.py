@@ -1,4 +1,4 @@
-"""What the sharding and offload flags do to memory and traffic. They change no result, so other tests cannot see it."""
+"""What ZeRO and CPU offload do to memory and traffic. They change no result, so other tests cannot see it."""
 
 import dataclasses
 
@@ -12,22 +12,22 @@ from megalite.training.recipe import Recipe
 BUCKETS = [BucketInfo(100, True, False)] * 10 + [BucketInfo(3, False, False)]
 
 
-def shares(**flags):
-    placements = choose_policies(BUCKETS, ParallelConfig(**flags))
-    columns = [[p.zero_stage == 3 for p in placements], *list(zip(*placements, strict=True))[1:]]
+def fractions_of_buckets(**flags):
+    policies = choose_policies(BUCKETS, ParallelConfig(**flags))
+    columns = [[p.zero_stage == 3 for p in policies], *list(zip(*policies, strict=True))[1:]]
     return [sum(column[:10]) / 10 for column in columns]
 
 
 def test_fractions_are_met_to_the_nearest_bucket():
-    assert shares(zero_stage=3) == [1, 0, 0]
-    assert shares(zero_stage=2, optimizer_cpu_offload=True) == [0, 1, 0]
-    assert shares(zero_stage=3, param_offload_fraction=0.3) == [1, 0.3, 0.3]
+    assert fractions_of_buckets(zero_stage=3) == [1, 0, 0]
+    assert fractions_of_buckets(zero_stage=2, optimizer_cpu_offload=True) == [0, 1, 0]
+    assert fractions_of_buckets(zero_stage=3, param_offload_fraction=0.3) == [1, 0.3, 0.3]
     fractions = {"shard_param_fraction": 0.62, "optimizer_offload_fraction": 0.8, "param_offload_fraction": 0.5}
-    assert shares(zero_stage=3, optimizer_cpu_offload=True, **fractions) == [0.6, 0.8, 0.3]
+    assert fractions_of_buckets(zero_stage=3, optimizer_cpu_offload=True, **fractions) == [0.6, 0.8, 0.3]
 
 
 @pytest.mark.parametrize("fraction", [0.1, 0.49, 0.5, 0.9])
-def test_a_tied_bucket_is_placed_alike_whatever_else_its_stage_holds(fraction):
+def test_a_tied_bucket_gets_one_policy_whatever_else_its_stage_holds(fraction):
     fractions = dict.fromkeys(
         ["shard_param_fraction", "optimizer_offload_fraction", "param_offload_fraction"], fraction
     )
@@ -72,7 +72,7 @@ def test_keeping_weights_gathers_each_once_a_step(gpt2):
     assert 3 * 2 * 7 <= gathers("") <= 3 * 2 * 11  # twice in each microbatch
 
 
-def test_only_gradient_shards_cross_between_instances_and_only_once(gpt2):
+def test_only_gradient_shards_cross_between_hsdp_replicas_and_only_once(gpt2):
     def trace(flags):
         return gpt2.plus(f"{flags} --global-batch-size 24", dp=4).run(watch_a_step)[0][1]
 

@@ -1,6 +1,4 @@
-"""Steps that are left out, and a W&B run that goes on."""
-
-import os
+"""Steps that are skipped because they are listed, or because their gradient norm is a spike."""
 
 import pytest
 
@@ -58,31 +56,3 @@ def test_the_limit_on_skips_counts_through_a_resume_and_a_lasting_rise_is_accept
         job.plus(f"--load {tmp_path} --max-consecutive-skipped-steps 2").train(before=lasting_rise)
     skipped = logged(job.plus(f"--load {tmp_path}").train(before=lasting_rise), "number of skipped iterations")
     assert (skipped[SPIKE + 2], skipped[SPIKE + 20]) == (1, 0)
-
-
-def offline(mpu):
-    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
-
-
-def offline_and_failing(mpu):
-    import wandb
-
-    def fail(*args, **kwargs):
-        raise wandb.Error("no space")
-
-    offline(mpu)
-    wandb.Run.log = fail
-
-
-@pytest.mark.slow
-def test_a_resumed_job_continues_its_wandb_run_and_survives_its_failure(gpt2, tmp_path):
-    def train(flags, before=offline):
-        log = gpt2.plus(f"--wandb-project p --save {tmp_path} {flags}").train(before=before)
-        return log, {path.name for path in tmp_path.glob("wandb/**/offline-run-*/*.wandb")}  # run-ID.wandb
-
-    log, first = train("--exit-interval 1")
-    assert (len(first), "warning" in log) == (1, False)
-    log, resumed = train(f"--load {tmp_path}")
-    assert (resumed, "warning" in log, len(list(tmp_path.glob("wandb/**/offline-run-*")))) == (first, False, 2)
-    log, afresh = train("", offline_and_failing)
-    assert (len(afresh), len(logged(log, "lm loss")), log.count("nothing more is sent to wandb")) == (2, 3, 1)

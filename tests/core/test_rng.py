@@ -23,11 +23,11 @@ def test_the_hashes_give_their_published_values():
 
 def test_an_initial_value_depends_only_on_its_index_even_past_32_bits():
     spec = ParamSpec(name="table", kind="matrix", shape=(2**21, 2**13), std=0.5)
-    piece = LocalShard(spec, Box((2**21 - 2, 5), (2, 3)), torch.empty(2, 3, dtype=torch.float64))
-    init_shard(piece, seed=3)
+    shard = LocalShard(spec, Box((2**21 - 2, 5), (2, 3)), torch.empty(2, 3, dtype=torch.float64))
+    init_shard(shard, seed=3)
     indices = [row * 2**13 + column for row in (2**21 - 2, 2**21 - 1) for column in (5, 6, 7)]
     uniforms = [((int(bits) >> 12) + 0.5) / 2**52 for bits in reference_gpt.hash64("3/table", indices)]
-    assert piece.values.flatten().tolist() == [float(np.float32(NormalDist(0, 0.5).inv_cdf(u))) for u in uniforms]
+    assert shard.values.flatten().tolist() == [float(np.float32(NormalDist(0, 0.5).inv_cdf(u))) for u in uniforms]
 
 
 def test_initial_weights_have_megatrons_distributions(gpt2):

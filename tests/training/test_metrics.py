@@ -1,3 +1,5 @@
+"""The training log, TensorBoard and W&B."""
+
 import json
 import os
 import re
@@ -94,3 +96,31 @@ def test_flops_are_six_for_each_multiplied_weight_and_half_of_attention():
 def test_mfu_needs_a_known_peak(monkeypatch, name, peak):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
     assert peak_flops(torch.device("cuda", 0), torch.bfloat16) == peak
+
+
+def offline(mpu):
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+
+def offline_and_failing(mpu):
+    import wandb
+
+    def fail(*args, **kwargs):
+        raise wandb.Error("no space")
+
+    offline(mpu)
+    wandb.Run.log = fail
+
+
+@pytest.mark.slow
+def test_a_resumed_job_continues_its_wandb_run_and_survives_its_failure(gpt2, tmp_path):
+    def train(flags, before=offline):
+        log = gpt2.plus(f"--wandb-project p --save {tmp_path} {flags}").train(before=before)
+        return log, {path.name for path in tmp_path.glob("wandb/**/offline-run-*/*.wandb")}  # run-ID.wandb
+
+    log, first = train("--exit-interval 1")
+    assert (len(first), "warning" in log) == (1, False)
+    log, resumed = train(f"--load {tmp_path}")
+    assert (resumed, "warning" in log, len(list(tmp_path.glob("wandb/**/offline-run-*")))) == (first, False, 2)
+    log, afresh = train("", offline_and_failing)
+    assert (len(afresh), len(logged(log, "lm loss")), log.count("nothing more is sent to wandb")) == (2, 3, 1)

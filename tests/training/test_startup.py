@@ -61,9 +61,9 @@ def test_a_dry_run_looks_at_the_checkpoint_and_the_save_folder_as_the_run_does(g
 def test_a_checkpoint_supplies_the_flags_that_are_left_out(llama, corpus, capsys, tmp_path):
     llama.plus(f"--save {tmp_path} --train-iters 1").train()
     load = f"--load {tmp_path} --finetune"
-    rest = f"""--data-path {corpus} --split 80,10,10 --micro-batch-size 2 --global-batch-size 12 --train-iters 3
+    rest = f"""--data-path {corpus} --split 80,10,10 --micro-batch-size 2 --global-batch-size 12 --train-iters 1
         --seed 7 --lr 0.01 --eod-mask-loss --reset-position-ids --reset-attention-mask --no-compile"""
-    expected = logged(llama.plus(load).train(), "lm loss")[1]
+    expected = logged(llama.plus(f"{load} --train-iters 1").train(), "lm loss")[1]
     assert logged(pretrain(capsys, rest, load, "--use-checkpoint-args"), "lm loss")[1] == expected
     changed = pretrain(capsys, rest, load, "--use-checkpoint-args --rotary-base 7")
     assert "--rotary-base is 50.0 in the checkpoint, but 7.0 here" in changed
@@ -83,7 +83,7 @@ def test_only_the_differences_that_affect_the_job_are_printed(gpt2, capsys):
 
 
 @pytest.mark.parametrize("flags", ["", "--position-embedding-type rope --window-size 3,0 --group-query-attention"])
-def test_the_cache_gives_the_logits_of_the_whole_text(gpt2, tmp_path, flags):
+def test_the_kv_cache_gives_the_logits_of_the_whole_text(gpt2, tmp_path, flags):
     job = gpt2.plus(f"{flags} --num-query-groups {2 if flags else 6} --save {tmp_path} --exit-interval 1")
     weights = job.record()["steps"][0]["weights"]
     model, cache, tokens = load_for_inference(str(tmp_path), {})[0], {}, [5, 80, 3, 3, 41, 7, 60, 2, 19]

@@ -1,0 +1,78 @@
+"""Host syncs and the overlap of communication with compute, by counts that hold on any device."""
+
+import pytest
+import torch
+
+from megalite.core import comm
+from megalite.core.pipeline.stage import Stage
+from megalite.training import loop
+from megalite.training.trainer import Trainer
+from tests.support.jobs import OVERLAP, PP2, SHARDED, SP, TP2
+from tests.support.observe import OperatorObserver, warm_step
+
+
+def count_host_syncs(mpu, job):
+    """Return the operators that read from the device in each iteration of the real loop, logging included."""
+    reads, step = [[]], Trainer.train_step
+    tolist = torch.Tensor.tolist  # on a CPU it dispatches no operation
+    torch.Tensor.tolist = lambda tensor: reads[-1].append("tolist") or tolist(tensor)
+    Trainer.train_step = lambda *args: reads.append([]) or step(*args)
+    synchronizing = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "masked_select")
+    with OperatorObserver(lambda name, _: name in synchronizing and reads[-1].append(name)):
+        loop.train(job.config, mpu, job.recipe)
+    return reads[1:]
+
+
+@pytest.mark.parametrize("flags", ["", "--zero-stage 3"])
+def test_a_step_reads_from_the_device_once(llama, flags):
+    llama = llama.plus(f"{flags} --global-batch-size 8")
+    job = llama.plus(f"{TP2} {SP} {PP2} {OVERLAP} --fp16 --loss-scale 8 --log-num-zeros-in-grad --eval-iters 0", dp=2)
+    assert job.plus(strict=False).run(count_host_syncs) == [[["tolist"]] * 3] * 8
+
+
+def units_run_beside_collectives(mpu, job):
+    """For each reduction and gather of a step, how many units ran between its start and the wait for it."""
+    session, step = warm_step(mpu, job)
+    clock, started, spans = [0], {}, {"reduce_scatter": [], "all_gather": []}
+
+    def ticking(original):
+        def tick(*args):
+            clock[0] += 1
+            return original(*args)
+
+        return tick
+
+    def starting(name, original):
+        def begin(group, *args, **kwargs):
+            pending = original(group, *args, **kwargs)
+            if group.size > 1:
+                started[pending] = name, clock[0]
+            return pending
+
+        return begin
+
+    def wait(pending, original=comm.AsyncHandle.wait):
+        if pending in started:
+            name, then = started.pop(pending)
+            spans[name].append(clock[0] - then)
+        return original(pending)
+
+    Stage._run_unit, Stage._backward_unit, comm.AsyncHandle.wait = (
+        ticking(Stage._run_unit),
+        ticking(Stage._backward_unit),
+        wait,
+    )
+    for name in spans:
+        setattr(comm.Group, name, starting(name, getattr(comm.Group, name)))
+    step()
+    session.close()
+    return spans
+
+
+def test_reductions_and_gathers_overlap_compute_when_asked(gpt2):
+    blocking, overlapped = (gpt2.plus(flags, dp=2).run(units_run_beside_collectives)[0] for flags in (SHARDED, OVERLAP))
+    assert set(blocking["reduce_scatter"]) == set(blocking["all_gather"]) == {0}
+    for spans in overlapped.values():
+        assert sum(span > 0 for span in spans) >= 3  # a bucket for each block
+    for spans in gpt2.plus("--zero-stage 3", dp=2).run(units_run_beside_collectives)[0].values():
+        assert sum(span > 0 for span in spans) >= 3 * 3  # in each microbatch, unasked
