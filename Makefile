@@ -3,17 +3,24 @@ BIN := .venv/bin
 CUDA_VENV ?= .venv-cuda
 CUDA_TORCH ?= 2.14.1
 REPORT ?= gpu-check.json
+WORKERS ?= 2
+# A file's tests share fixtures and reference runs, so they stay in one worker. WORKERS=0 runs without workers.
+# Files start in alphabetical order: by default, one with a few long tests would start last.
+PARALLEL = --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all test-gpu-path lint benchmark gpu-check
+.PHONY: demo test-quick test test-all test-gpu-path lint benchmark gpu-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
+test-quick: .venv/installed-dev
+	$(BIN)/pytest $(PARALLEL) -m "not slow" @tests/quick.txt
+
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest $(PARALLEL) -m "not slow"
 
 test-all: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 # The CUDA code on the null GPU. For another torch: make test-gpu-path CUDA_TORCH=2.11.0 CUDA_VENV=.venv-cuda-2.11
 test-gpu-path: $(CUDA_VENV)/installed-$(CUDA_TORCH)
