@@ -1,6 +1,5 @@
 """`megalite verify [SCRIPT] --world-size N FLAGS`"""
 
-import argparse
 import runpy
 import sys
 from collections.abc import Sequence
@@ -8,7 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import megalite
+from megalite import launcher_env
+from megalite.cluster.env import adopt_launcher
 from megalite.commands.pretrain import pretrain
+from megalite.config.flags import FlagParser, split_arguments
 from megalite.errors import UserError
 
 
@@ -20,22 +22,29 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _verify_script(script: Path, flags: Sequence[str]) -> None:
-    """Run it with a `megalite.pretrain` that verifies, even if the script makes up its own command line."""
+    """Run the script with a `megalite.pretrain` that verifies, even if the script makes up its own command line."""
     if not script.is_file():
         raise UserError(f"{script} is neither a flag nor a script")
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--world-size", nargs="*", default=[])
-    world_size = parser.parse_known_args(flags)[0].world_size
-    verified = []
+    world_size = [word for each in split_arguments(flags) if each.name == "--world-size" for word in each.words]
+    verified = False
 
-    def verifying(*, argv: Sequence[str] | None = None, **functions: Any) -> None:
-        ours = ["--verify-layout", *(f"--world-size={size}" for size in world_size)]
-        pretrain(argv=[*(sys.argv[1:] if argv is None else argv), *ours], **functions)
-        verified.append(True)
+    def verify(*, argv: Sequence[str] | None = None, **functions: Any) -> None:
+        nonlocal verified
+        argv = sys.argv[1:] if argv is None else argv
+        script_flags = FlagParser(str(script), "", [], functions.get("extra_flags")).script_names
+        if "--verify-layout" in script_flags:
+            raise UserError(f"{script} has its own --verify-layout, which overrides megalite's; rename the script's")
+        adopt_launcher(argv)
+        if "--world-size" in script_flags and not launcher_env.world_size(default=0):
+            raise UserError(
+                f"{script} has its own --world-size, which overrides megalite's; rename the script's, or use torchrun"
+            )
+        pretrain(argv=[*argv, "--verify-layout", *world_size], **functions)
+        verified = True
 
     sys.argv = [str(script), *flags]
     sys.path.insert(0, str(script.resolve().parent))
-    vars(megalite)["pretrain"] = verifying
+    vars(megalite)["pretrain"] = verify
     try:
         runpy.run_path(str(script), run_name="__main__")
     finally:

@@ -22,6 +22,7 @@ from tests.support.commands import REPOSITORY, run, torchrun
 from tests.support.jobs import CP2, EP2, EXPERTS, GRID, OVERLAP, PP2, SHARDED, SP, TP2
 
 CONTRASTIVE = str(REPOSITORY / "examples/contrastive/pretrain_contrastive.py")
+QUICK = "--global-batch-size 4 --verify-steps 1"
 
 
 @pytest.fixture
@@ -45,9 +46,9 @@ def verify(capfd, monkeypatch):
     ("flags", "dp"),
     [
         (f"--bf16 {TP2} {SP} {PP2} {OVERLAP} --lr-warmup-iters 2", 2),
-        pytest.param(f"--fp16 {GRID} --recompute-granularity full", 1, marks=pytest.mark.slow),
+        pytest.param(f"--fp16 {GRID} --recompute-granularity full --global-batch-size 4", 1, marks=pytest.mark.slow),
         ("--zero-stage 3 --param-offload-fraction 0.5 --optimizer sgd", 3),
-        (f"--bf16 {PP2} --pipeline-schedule zb-v {CP2} {EXPERTS} {EP2} --seq-length 8", 1),
+        (f"--bf16 {PP2} --pipeline-schedule zb-v {CP2} {EXPERTS} {EP2} --seq-length 8 --global-batch-size 6", 1),
     ],
 )
 def test_a_right_layout_passes_every_check(gpt2, verify, tmp_path, flags, dp):
@@ -77,7 +78,7 @@ def test_a_large_job_is_shrunk_with_its_structure_kept_and_needs_no_files(verify
         --max-position-embeddings 2048 --micro-batch-size 1 --global-batch-size 1536 --train-samples 146484375
         --tensor-model-parallel-size 8 --pipeline-model-parallel-size 16 --sequence-parallel --zero-stage 2
         --data-path /absent/data --vocab-file /absent/vocab --merge-file /absent/merges --load /absent --eod-mask-loss
-        --no-compile --verify-max-ranks 8"""
+        --no-compile --verify-max-ranks 8 --verify-steps 1"""
     status, output = verify(type(gpt2)(flags, dp=8))
     assert status == 0, output
     assert "8 ranks (TP 2 with SP, PP 2, DP 2, ZeRO stage 2)" in output
@@ -93,7 +94,7 @@ def test_a_large_mixture_keeps_its_axes_and_its_schedule(verify, gpt2):
         --context-parallel-size 4 --num-experts 256 --expert-model-parallel-size 32 --moe-layer-freq [0]*3+[1]*58
         --moe-router-topk 8 --moe-router-num-groups 8 --moe-router-group-topk 4 --moe-aux-loss-coeff 0.01
         --moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-shared-expert-intermediate-size 2048
-        --mock-data --tokenizer-type NullTokenizer --vocab-size 100000 --verify-max-ranks 8"""
+        --mock-data --tokenizer-type NullTokenizer --vocab-size 100000 --verify-max-ranks 8 --verify-steps 2"""
     status, output = verify(type(gpt2)(flags, dp=16))
     assert status == 0, output
     assert "8 ranks (TP 1, CP 2, PP 2, DP 2, EP 2, ZeRO stage 0)" in output
@@ -101,13 +102,14 @@ def test_a_large_mixture_keeps_its_axes_and_its_schedule(verify, gpt2):
 
 
 def test_an_objective_that_spans_data_ranks_is_compared_with_joined_microbatches(gpt2, verify):
-    status, output = verify(gpt2.plus(TP2, dp=2), CONTRASTIVE)
+    status, output = verify(gpt2.plus(f"{TP2} --global-batch-size 8 --verify-steps 1", dp=2), CONTRASTIVE)
     assert status == 0, output
     assert "microbatches of all 2 joined" in output
 
 
 def test_a_script_is_verified_or_fails_and_never_trains(gpt2, verify, tmp_path):
-    script, argv = tmp_path / "script.py", gpt2.plus(f"--adam-eps 1e-15 --save {tmp_path}/saved").argv
+    script = tmp_path / "script.py"
+    argv = gpt2.plus(f"--adam-eps 1e-15 --save {tmp_path}/saved {QUICK}").argv
     script.write_text(f"from megalite import pretrain\npretrain(argv={argv})")
     status, output = verify(gpt2.plus(dp=2), str(script))
     assert (status, "Comparing 2 ranks" in output, (tmp_path / "saved").exists()) == (0, True, False)
@@ -116,8 +118,38 @@ def test_a_script_is_verified_or_fails_and_never_trains(gpt2, verify, tmp_path):
     assert (status, "nothing was verified" in output) == (1, True)
 
 
+def script_with_flags(folder, *names):
+    """Write a script that declares these flags, each of which then overrides megalite's."""
+    script = folder / "script.py"
+    script.write_text(
+        "import megalite\n"
+        f"megalite.pretrain(extra_flags=lambda parser: [parser.add_argument(name, nargs='?') for name in {names}])"
+    )
+    return str(script)
+
+
+@pytest.mark.parametrize("name", ["--verify-layout", "--world-size"])
+def test_a_script_that_overrides_a_flag_of_the_command_is_refused(gpt2, verify, tmp_path, name):
+    status, output = verify(gpt2.plus(dp=2), script_with_flags(tmp_path, name))
+    assert status == 1
+    assert f"has its own {name}, which overrides megalite's" in output
+    assert len(output.splitlines()) == 1
+
+
+def test_a_script_may_override_the_flags_that_the_checks_set(gpt2, verify, tmp_path):
+    names = ("--seed", "--save", "--load", "--fp64", "--zero-stage", "--eval-iters", "--ffn-hidden-size")
+    job = gpt2.plus(f"{QUICK} --hidden-size 4096 --seed text --save {tmp_path}/own --load {tmp_path}/own", dp=2)
+    status, output = verify(job, script_with_flags(tmp_path, *names))
+    assert status == 0, output
+    assert "Comparing 2 ranks" in output
+    assert "Its data is generated" in output
+    assert re.search("save and reshard .* ok\n", output)
+    assert not (tmp_path / "own").exists()
+
+
 def test_under_torchrun_it_checks_the_ranks_that_were_started(gpt2, tmp_path):
-    result = run(*torchrun(2), REPOSITORY / "tools/verify_layout.py", *gpt2.plus(PP2).argv, cwd=tmp_path)
+    argv = gpt2.plus(f"{PP2} {QUICK}").argv
+    result = run(*torchrun(2), REPOSITORY / "tools/verify_layout.py", *argv, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Comparing 2 ranks (TP 1, PP 2, DP 1") == 1
     assert result.stdout.count("The layout is the same run") == 1
@@ -136,7 +168,7 @@ def after(monkeypatch, owner, method, effect):
 
 
 def bucket_of(buckets, name):
-    return next(bucket for bucket in buckets if name in [slot.spec.name for slot in bucket.entries])
+    return next(bucket for bucket in buckets if name in [entry.spec.name for entry in bucket.entries])
 
 
 def a_gather_whose_backward_slices(monkeypatch):
@@ -144,17 +176,18 @@ def a_gather_whose_backward_slices(monkeypatch):
     monkeypatch.setattr(mappings._AllGather, "backward", backward)
 
 
-def a_tied_embedding_cut_at_different_offsets(monkeypatch):
+def a_tied_embedding_sharded_at_different_offsets(monkeypatch):
     def shift(bucket, *_):
         if bucket.tied_group.index == 1:
-            [slot] = bucket.entries = [dataclasses.replace(bucket.entries[0], offset=20)]
-            bucket.parameters[slot.spec].data = slot.view(bucket.params.full)
+            [entry] = bucket.entries = [dataclasses.replace(bucket.entries[0], offset=20)]
+            bucket.parameters[entry.spec].data = entry.view(bucket.params.full)
 
     after(monkeypatch, Bucket, "__init__", shift)
 
 
 def a_missing_sum_of_a_norms_gradient(monkeypatch):
-    original, name = ParamSpec.replica_axes.fget, "decoder.layers.1.pre_mlp_layernorm.weight"
+    original = ParamSpec.replica_axes.fget
+    name = "decoder.layers.1.pre_mlp_layernorm.weight"
     monkeypatch.setattr(
         ParamSpec, "replica_axes", property(lambda spec: ("dp",) if spec.name == name else original(spec))
     )
@@ -225,7 +258,7 @@ GRADIENT = "Step 1, gradients before clipping"
     [
         (a_gather_whose_backward_slices, "", 2, f"{GRADIENT}: objective.projection.weight on rank 0"),
         (
-            a_tied_embedding_cut_at_different_offsets,
+            a_tied_embedding_sharded_at_different_offsets,
             f"{PP2} {SHARDED}",
             2,
             f"{GRADIENT}: embedding.word_embeddings.weight",
@@ -242,7 +275,8 @@ GRADIENT = "Step 1, gradients before clipping"
 )
 def test_a_planted_fault_is_named(gpt2, verify, monkeypatch, plant, flags, dp, message):
     plant(monkeypatch)
-    status, output = verify(gpt2.plus(flags, dp), *[CONTRASTIVE] * (plant is a_gather_whose_backward_slices))
+    script = [CONTRASTIVE] if plant is a_gather_whose_backward_slices else []
+    status, output = verify(gpt2.plus(f"{flags} --global-batch-size {4 * dp}", dp), *script)
     assert status == 1
     assert message in output
     assert "FAILS" in output
@@ -254,7 +288,7 @@ def test_a_compiled_region_that_is_wrong_is_named(gpt2, verify, monkeypatch):
         return (lambda *args: 1.01 * function(*args)) if function is pointwise.bias_activation else function
 
     monkeypatch.setattr(torch, "compile", compile_wrongly)
-    status, output = verify(gpt2.without("--no-compile"))
+    status, output = verify(gpt2.without("--no-compile").plus("--global-batch-size 4"))
     assert status == 1
     assert "the layout or a kernel is at fault. Over 3 steps, float32 gradient error" in output
     assert "Optional kernels that ran: compiled regions, fused Adam." in output
