@@ -40,9 +40,8 @@ def pretrain(
         # Imports are late, so that --help and a wrong flag do not wait for torch, and an early signal is caught.
         if config.run.dry_run:
             from megalite.planner.dry_run import dry_run
-            from megalite.planner.report import describe_memory
 
-            dry_run(config, recipe, describe_memory)
+            dry_run(config, recipe)
         elif config.verify.verify_layout:
             from megalite.verify import verify
 

@@ -1,28 +1,32 @@
-"""The most that a pipeline rank holds during a step."""
+"""The peak memory of a pipeline rank during a step.
+
+The peak comes within some action. It is what the microbatches in flight hold when that action starts, which follows
+from the schedule, plus the most that the action adds, which follows from its stage's units.
+"""
 
 import functools
-import itertools
+import math
 from collections.abc import Iterator, Sequence
+from operator import mul
 from typing import NamedTuple
 
 from megalite.config.job import Config
 from megalite.config.parallel import Pipeline
 from megalite.core.pipeline.schedules import ActionType, B, F, W, rank_schedule
 from megalite.core.units import Objective
-from megalite.planner.probe import Cost, Profile
-from megalite.planner.ranks import Placed, Rank
+from megalite.planner.trace import ModelTrace, PipelineRank, StageUnit, UnitTrace
 
 
 class Memory(NamedTuple):
-    """Bytes on the device at the step's peak, and on the host."""
+    """Bytes on the device at the step's peak, and on the host. The names are printed."""
 
     weights: int
     gradients: int
     optimizer: int
     activations: int  # saved for backward
-    deferred: int  # kept from a backward pass for the weights' pass
-    gathered: int  # whole weights and gradients of the units at work, under ZeRO 2 and 3
-    transient: int  # the running pass's temporaries, messages and the step's tokens
+    deferred: int  # kept from B for the delayed wgrad
+    gathered: int  # unsharded weights and gradients of the running units, under ZeRO-2 and 3
+    transient: int  # the running action's temporaries, pipeline messages and the step's tokens
     host: int
 
     @property
@@ -30,8 +34,8 @@ class Memory(NamedTuple):
         return sum(self) - self.host
 
 
-class _Moment(NamedTuple):
-    """What changes within a step."""
+class _DynamicMemory(NamedTuple):
+    """The parts of `Memory` that change within a step."""
 
     activations: int
     deferred: int
@@ -39,108 +43,162 @@ class _Moment(NamedTuple):
     transient: int
 
 
-class _Carried(NamedTuple):
-    """Whole gradients that a rank holds from one pass to another."""
+class _InFlight(NamedTuple):
+    """An action, and how many microbatches of each of the rank's stages are unfinished when it starts."""
 
-    reducing: int
-    head: int
-    head_writers: tuple[Cost, ...]
-
-
-def peak_memory(config: Config, profile: Profile, rank: Rank, index: int) -> Memory:
-    pipeline, stages = config.pipeline_shape, list(rank.stages.values())
-    defers = pipeline.schedule.startswith("zb")
-    entries = [profile.shared + profile.message * (number > 0) for number in rank.stages]
-    saved = [entry + sum(_kept(stage, profile)) for entry, stage in zip(entries, stages, strict=True)]
-    owed = [sum(unit.cost.deferred for unit in stage) for stage in stages]
-    ways, chunks = (F, B, W) if defers else (F, B), list(zip(entries, stages, strict=True))
-    # A whole gradient stays until the next unit's is complete, which after a stage's first unit is in a later pass.
-    reducing = max(next(filter(None, map(_unreduced, stage)), 0) for stage in stages)
-    # The head writes its own in forward, and it is reduced only after the last unit that shares it.
-    first, head = stages[0][0], stages[-1][-1]
-    tied_here = first is not head and not set(first.cost.specs).isdisjoint(head.cost.specs)
-    waits = isinstance(head.cost.unit, Objective) and (defers or tied_here)
-    carried = _Carried(reducing, _unreduced(head) * waits, (head.cost, first.cost) if tied_here else (head.cost,))
-    alike = {
-        (entry, stage): {way: max(_moments(stage, way, entry, profile, config, carried), key=sum) for way in ways}
-        for entry, stage in set(chunks)
-    }
-    rises = [alike[chunk] for chunk in chunks]
-
-    def moment(way: ActionType, chunk: int, open_counts: tuple[int, ...], owed_counts: tuple[int, ...]) -> _Moment:
-        rise = rises[chunk][way]
-        held, deferred = sum(map(int.__mul__, open_counts, saved)), sum(map(int.__mul__, owed_counts, owed))
-        return _Moment(held + rise.activations, deferred + rise.deferred, rise.gathered, rise.transient)
-
-    peak = max(itertools.starmap(moment, _states(pipeline, index, config.microbatches)), key=sum)
-    neighbours = 2 if pipeline.schedule == "interleaved" else (index > 0) + (index < pipeline.ranks - 1)
-    always = 2 * neighbours * profile.message + config.microbatches * profile.batch  # one sent to each, one on its way
-    kinds = ("weights", "gradients", "optimizer", "host", "gathered")
-    weights, gradients, optimizer, host, gathered = (sum(getattr(x, kind) for x in rank.buckets) for kind in kinds)
-    gathered = peak.gathered + gathered * config.parallel.keep_gathered_params
-    return Memory(weights, gradients, optimizer, *peak[:2], gathered, peak.transient + always, host)
+    action_type: ActionType
+    chunk: int  # which of the rank's stages it runs
+    awaiting_backward: tuple[int, ...]
+    awaiting_wgrad: tuple[int, ...]
 
 
-def _unreduced(unit: Placed) -> int:
-    return sum(bucket.unreduced for bucket in unit.buckets)
+def peak_memory(config: Config, model: ModelTrace, rank: PipelineRank, pp_rank: int) -> Memory:
+    pipeline = config.pipeline_shape
+    stage_memory = _StageMemory(config, model, rank)
+    action_peaks = functools.cache(stage_memory.action_peaks)  # a rank's stages are often equal
+    saved = []  # for each stage, the bytes of a microbatch
+    peaks = []
+    for chunk, stage in enumerate(rank.stages):
+        input_bytes = model.context_bytes
+        if pp_rank > 0 or chunk > 0:
+            input_bytes += model.hidden_bytes
+        saved.append(input_bytes + sum(stage_memory.saved_bytes(stage)))
+        peaks.append(action_peaks(stage, input_bytes))
+    saved_for_wgrad = [sum(unit.trace.wgrad_bytes for unit in stage) for stage in rank.stages]
+
+    def memory_during(state: _InFlight) -> _DynamicMemory:
+        added = peaks[state.chunk][state.action_type]
+        activations = added.activations + sum(map(mul, state.awaiting_backward, saved))
+        deferred = added.deferred + sum(map(mul, state.awaiting_wgrad, saved_for_wgrad))
+        return _DynamicMemory(activations, deferred, added.gathered, added.transient)
+
+    peak = max(map(memory_during, _in_flight_states(pipeline, pp_rank, config.microbatches)), key=sum)
+    gathered = peak.gathered
+    if config.parallel.keep_gathered_params:
+        gathered += sum(bucket.unsharded_weights for bucket in rank.buckets)
+    neighbours = len([other for other in (pp_rank - 1, pp_rank + 1) if 0 <= other < pipeline.ranks])
+    if pipeline.schedule == "interleaved":
+        neighbours = 2
+    messages = 2 * neighbours * model.hidden_bytes  # one sent to each, and one on its way from each
+    return Memory(
+        weights=sum(bucket.weights for bucket in rank.buckets),
+        gradients=sum(bucket.gradients for bucket in rank.buckets),
+        optimizer=sum(bucket.optimizer for bucket in rank.buckets),
+        activations=peak.activations,
+        deferred=peak.deferred,
+        gathered=gathered,
+        transient=peak.transient + messages + config.microbatches * model.batch_bytes,
+        host=sum(bucket.host for bucket in rank.buckets),
+    )
 
 
-def _kept(stage: Sequence[Placed], profile: Profile) -> list[int]:
-    """Of a recomputed segment only the last output stays, as the next one's input."""
-    following = [*(unit.rerun for unit in stage[1:]), 0]
-    return [
-        profile.message * (after <= 1) if unit.rerun else unit.cost.saved
-        for unit, after in zip(stage, following, strict=True)
-    ]
+class _StageMemory:
+    """Follows an action through a stage's units, as `Stage`, `ParamGatherer` and `GradReducer` run it."""
+
+    def __init__(self, config: Config, model: ModelTrace, rank: PipelineRank) -> None:
+        self._parallel = config.parallel
+        self._splits_backward = config.pipeline_shape.splits_backward
+        self._hidden_bytes = model.hidden_bytes
+        # An unsharded gradient stays until the next unit's is complete. For a stage's first, that is in a later action.
+        self._grad_in_reduction = max(next(filter(None, map(_unsharded_grads, stage)), 0) for stage in rank.stages)
+
+        # The head writes its gradient in forward, and it is reduced only after the last unit that shares it.
+        first = rank.stages[0][0]
+        head = rank.stages[-1][-1]
+        tied = first is not head and not set(first.trace.specs).isdisjoint(head.trace.specs)
+        self._head_grad = 0
+        self._head_grad_writers: Sequence[UnitTrace] = (head.trace, first.trace) if tied else (head.trace,)
+        if isinstance(head.trace.unit, Objective) and (self._splits_backward or tied):
+            self._head_grad = _unsharded_grads(head)
+
+    def saved_bytes(self, stage: Sequence[StageUnit]) -> list[int]:
+        """Return what each unit keeps from F until B."""
+        saved: list[int] = []
+        for unit in stage:
+            if unit.recompute_depth > 1:
+                saved[-1] = 0  # of a recomputed segment only the last output stays, as the next unit's input
+            saved.append(self._hidden_bytes if unit.recompute_depth else unit.trace.saved_bytes)
+        return saved
+
+    def action_peaks(self, stage: Sequence[StageUnit], input_bytes: int) -> dict[ActionType, _DynamicMemory]:
+        """Return the most that each action adds to what was alive at its start."""
+        action_types = (F, B, W) if self._splits_backward else (F, B)
+        return {each: max(self._unit_peaks(stage, each, input_bytes), key=sum) for each in action_types}
+
+    def _unit_peaks(
+        self, stage: Sequence[StageUnit], action_type: ActionType, input_bytes: int
+    ) -> Iterator[_DynamicMemory]:
+        order = range(len(stage)) if action_type is F else range(len(stage))[::-1]
+        saved = self.saved_bytes(stage)
+        weights = [sum(bucket.unsharded_weights for bucket in unit.buckets) for unit in stage]
+        upcoming_weights = [weights[index] for index in order if weights[index]]
+        all_gathers = action_type is not W and not self._parallel.keep_gathered_params
+        writes_grads = action_type is (W if self._splits_backward else B)
+        activations = input_bytes if action_type is F else 0
+        deferred = 0
+        grad_in_reduction = self._grad_in_reduction
+        for index in order:
+            trace, _, recompute_depth = stage[index]
+            grads = _unsharded_grads(stage[index])
+            if trace in self._head_grad_writers:
+                grads -= self._head_grad
+            gathered = grad_in_reduction + self._head_grad
+            if writes_grads or isinstance(trace.unit, Objective):
+                gathered += grads
+            if all_gathers and weights[index]:  # the prefetch wraps around into the next action
+                gathered += weights[index]
+                gathered += sum(upcoming_weights[1 : 1 + self._parallel.param_prefetch_depth])
+                upcoming_weights.append(upcoming_weights.pop(0))
+            elif all_gathers:
+                gathered += sum(upcoming_weights[: self._parallel.param_prefetch_depth])
+            transient = trace.actions[action_type].peak_bytes
+            if action_type is B:
+                transient += self._hidden_bytes  # the output's gradient
+            if action_type is B and recompute_depth:
+                checkpoint = index + 1 - recompute_depth
+                transient += sum(unit.trace.saved_bytes for unit in stage[checkpoint : index + 1])
+                gathered += sum(weights[checkpoint:index])
+            yield _DynamicMemory(activations, deferred, gathered, transient)
+
+            if action_type is F:
+                activations += saved[index]
+            elif action_type is W:
+                deferred -= trace.wgrad_bytes
+            else:
+                activations -= saved[index]
+                deferred += trace.wgrad_bytes if self._splits_backward else 0
+            if writes_grads and grads:
+                grad_in_reduction = grads
 
 
-def _moments(
-    stage: Sequence[Placed], way: ActionType, entry: int, profile: Profile, config: Config, carried: _Carried
-) -> Iterator[_Moment]:
-    """Each unit's fullest moment in a pass, counted from the pass's start."""
-    kept, order = _kept(stage, profile), range(len(stage)) if way is F else range(len(stage) - 1, -1, -1)
-    weights = [sum(bucket.gathered for bucket in unit.buckets) for unit in stage]
-    ahead = [size for size in (weights[place] for place in order) if size]
-    defers, reducing = config.pipeline_shape.schedule.startswith("zb"), carried.reducing
-    writes = way is (W if defers else B)
-    activations, deferred = entry * (way is F), 0
-    for place in order:
-        unit = stage[place]
-        gradient = _unreduced(unit) - carried.head * (unit.cost in carried.head_writers)
-        reading, gathered = unit.cost.passes[way], reducing + carried.head
-        if way is not W and not config.parallel.keep_gathered_params:
-            gathered += sum(ahead[: config.parallel.param_prefetch_depth + bool(weights[place])])
-            ahead = [*ahead[1:], ahead[0]] if weights[place] else ahead
-        if writes or isinstance(unit.cost.unit, Objective):
-            gathered += gradient
-        rerun = 0
-        if way is B and unit.rerun:
-            segment = range(place + 1 - unit.rerun, place + 1)
-            rerun = sum(stage[other].cost.saved for other in segment)
-            gathered += sum(weights[other] for other in segment[:-1])
-        yield _Moment(activations, deferred, gathered, reading.peak + rerun + profile.message * (way is B))
-        activations += kept[place] * ((way is F) - (way is B))
-        deferred += unit.cost.deferred * ((way is B and defers) - (way is W))
-        if writes and gradient:
-            reducing = gradient
+def _unsharded_grads(unit: StageUnit) -> int:
+    return sum(bucket.unsharded_grads for bucket in unit.buckets)
 
 
 @functools.lru_cache(maxsize=4096)
-def _states(pipeline: Pipeline, rank: int, count: int) -> set[tuple[ActionType, int, tuple[int, ...], tuple[int, ...]]]:
-    """Each pass with its chunk, and the microbatches of each chunk that wait for B and for W when it starts."""
-    group = pipeline.group or pipeline.ranks
-    if (groups := count // group) > 3:  # later groups repeat the first ones, which take the spare microbatches
-        count = 3 * group + -(-3 * (count % group) // groups)
-    actions = rank_schedule(pipeline, rank, count)
-    chunks, defers = sorted({action.stage for action in actions}), actions[-1].type is W
-    waiting, owed, states = [0] * len(chunks), [0] * len(chunks), set()
-    for way, stage, _ in actions:
-        chunk = chunks.index(stage)
-        states.add((way, chunk, tuple(waiting), tuple(owed)))
-        waiting[chunk] += (way is F) - (way is B)
-        owed[chunk] += (way is B and defers) - (way is W)
-    fullest: dict[tuple[ActionType, int], int] = {}
-    for way, chunk, counts, _ in states:
-        fullest[way, chunk] = max(fullest.get((way, chunk), 0), sum(counts))
-    # With two microbatches fewer in hand, an interleaved rank is filling or draining.
-    return states if defers else {x for x in states if sum(x[2]) >= fullest[x[:2]] - 1}
+def _in_flight_states(pipeline: Pipeline, pp_rank: int, microbatches: int) -> list[_InFlight]:
+    """Return the distinct states in a rank's schedule at which the peak can come."""
+    group_size = pipeline.group or pipeline.ranks
+    groups, spare = divmod(microbatches, group_size)
+    if groups > 3:  # later groups repeat the first ones, which take the spare microbatches
+        microbatches = 3 * group_size + math.ceil(3 * spare / groups)
+    actions = rank_schedule(pipeline, pp_rank, microbatches)
+    stages = sorted({action.stage for action in actions})
+    awaiting_backward = [0] * len(stages)
+    awaiting_wgrad = [0] * len(stages)
+    states = {}
+    for action_type, stage, _ in actions:
+        chunk = stages.index(stage)
+        states[action_type, chunk, tuple(awaiting_backward), tuple(awaiting_wgrad)] = sum(awaiting_backward)
+        if action_type is F:
+            awaiting_backward[chunk] += 1
+        elif action_type is W:
+            awaiting_wgrad[chunk] -= 1
+        else:
+            awaiting_backward[chunk] -= 1
+            awaiting_wgrad[chunk] += 1 if pipeline.splits_backward else 0
+    if pipeline.splits_backward:
+        return [_InFlight(*state) for state in states]
+    # With two microbatches fewer in flight than the same action has at most, a rank is in warm-up or cool-down.
+    most = {state[:2]: states[state] for state in sorted(states, key=states.__getitem__)}
+    return [_InFlight(*state) for state, count in states.items() if count >= most[state[:2]] - 1]

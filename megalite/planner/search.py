@@ -1,159 +1,342 @@
-"""Finds the fastest layouts that fit.
+"""Finds the fastest layouts that fit, by choosing values for the flags that the user left out.
 
-Running the units costs the most, and depends on a layer's *shape*: its tensor, context and expert sizes and the
-micro-batch. So the search climbs from shape to neighbouring shape, and tries every pipeline and ZeRO stage at each.
+Tracing the units costs the most, and depends only on the TP, CP and EP sizes and the micro-batch size. So a beam search
+moves between neighbouring points of that grid. At each it tries every pipeline and ZeRO stage, with the least
+recomputation or offload that fits. Layouts are pruned by a formula's time, and the best few are simulated.
 """
+
+from __future__ import annotations
 
 import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megalite.config.flags import listed
 from megalite.config.job import Config
+from megalite.config.rules import layout_problems
 from megalite.core.layout import layout_of
 from megalite.errors import UserError
-from megalite.planner.choices import Choice, Choices, apply, problems
-from megalite.planner.cluster import GIB
-from megalite.planner.predictor import Prediction, Predictor
+from megalite.planner.hardware import GIB
 
-_BEAM = 2  # the search ends when this many best shapes have no neighbour left to try
-_PIPELINES, _HOPE = 3, 1.02  # after so many that fit a shape, another must promise to be this much faster
-_MARGIN = 1.1  # a layout is dropped if by the rough time it is this much slower than the best
+if TYPE_CHECKING:  # it imports torch, and `megalite plan` reads this module before it has checked its flags
+    from megalite.planner.predictor import Prediction, Predictor
 
-Shape = tuple[int, ...]  # a place on each of the layer's axes
+Choice = dict[str, Any]  # values of flags, by field name
+GridPoint = tuple[int, ...]  # an index into each of `SearchSpace.grid_axes`
+
+ZERO_STAGE_FLAGS = ("zero_stage", "data_parallel_sharding_strategy", "use_distributed_optimizer", "use_megatron_fsdp")
+_STAGE_SIZE_FLAGS = ("num_layers_per_virtual_pipeline_stage", "pipeline_model_parallel_layout")
+_STAGE_SPLIT_FLAGS = (
+    "decoder_first_pipeline_num_layers",
+    "decoder_last_pipeline_num_layers",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+    "balance_pipeline_stages",
+)
+_MIN_CP_TOKENS = 1024  # of a sequence, on one CP rank
+_MAX_MICROBATCH_TOKENS = 32_768  # unless it is a single sample
+
+_BEAM_WIDTH = 2  # the search ends when this many best points have no neighbour left to try
+_PRUNE_RATIO = 1.1  # a layout is dropped if its estimate is this much slower than the best
+_ENOUGH_PIPELINES = 3  # after so many fit at a point, another must promise a speed-up of `_MIN_SPEEDUP`
+_MIN_SPEEDUP = 1.02
+_SPARE_FINALISTS = 8  # simulated besides those asked for, since the estimate may have misplaced them
 
 
-class Plan(NamedTuple):
+class Candidate(NamedTuple):
     choice: Choice
     prediction: Prediction
 
 
-def search(config: Config, choices: Choices, predictor: Predictor, count: int) -> list[Plan]:
-    """At most `count` plans, the fastest first."""
-    climb = _Climb(config, choices, predictor)
-    climb.run()
-    distinct: dict[object, Plan] = {}
-    for plan in sorted(climb.fitting, key=lambda plan: plan.prediction.rough_seconds):
-        job = plan.prediction.config
+def search_layouts(config: Config, given: Collection[str], predictor: Predictor, count: int) -> list[Candidate]:
+    """Return at most `count` layouts that fit, the fastest first. `given` names the flags that stay as they are."""
+    space = SearchSpace(config, given, predictor.cluster.gpus_per_node)
+    fitting = _BeamSearch(config, space, predictor).run()
+    distinct: dict[object, Candidate] = {}
+    for candidate in sorted(fitting, key=lambda candidate: candidate.prediction.estimated_seconds):
+        job = candidate.prediction.config
         key = layout_of(job), job.pipeline_shape, job.run.micro_batch_size, job.parallel.sharding_stage
-        distinct.setdefault(key, plan)
-    finalists = list(distinct.values())[: count + 8]
-    return sorted(finalists, key=lambda plan: plan.prediction.time.seconds)[:count]
+        distinct.setdefault(key, candidate)
+    finalists = list(distinct.values())[: count + _SPARE_FINALISTS]
+    return sorted(finalists, key=lambda candidate: candidate.prediction.time.seconds)[:count]
 
 
-class _Climb:
-    def __init__(self, config: Config, choices: Choices, predictor: Predictor) -> None:
-        self._config, self._choices, self._predict, self._axes = config, choices, predictor, choices.layer_axes()
-        self._layouts = functools.cache(self._valid_layouts)
-        self._scores: dict[Shape, tuple[float, float]] = {}  # the best time and, if nothing fits, the least fullness
-        self._best = math.inf
+class SearchSpace:
+    """The values that the flags may take. An empty `Choice` leaves them as the user gave them."""
+
+    def __init__(self, config: Config, given: Collection[str], gpus_per_node: int) -> None:
+        self._config = config
+        self._given = set(given)
+        self._gpus_per_node = gpus_per_node
+
+    def _free(self, *names: str) -> bool:
+        return self._given.isdisjoint(names)
+
+    def grid_axes(self) -> list[list[Choice]]:
+        """Return the choices that change the work of a single layer. The first along each axis is the first guess."""
+        config = self._config
+        node = self._gpus_per_node
+        length = config.data.seq_length
+        cp_sizes = [size for size in _divisors(config.world_size)[1:] if length // size >= _MIN_CP_TOKENS]
+        batches = [size for size in _divisors(config.global_batch_size)[1:] if size * length <= _MAX_MICROBATCH_TOKENS]
+        axes: dict[str, list[Any]] = {
+            "tensor_model_parallel_size": _divisors(math.gcd(node, config.world_size)),
+            "sequence_parallel": [True, False] if config.parallel.tensor_parallel_mode == "1d" else [False],
+            "context_parallel_size": [1, *cp_sizes],
+            "micro_batch_size": [1, *batches],
+        }
+        if config.model.num_experts:  # first the largest EP size within a node
+            ep_sizes = _divisors(config.model.num_experts)
+            axes["expert_model_parallel_size"] = sorted(ep_sizes, key=lambda size: (size > node, abs(node - size)))
+            axes["expert_tensor_parallel_size"] = _divisors(node)
+        return [[{name: value} for value in values] if self._free(name) else [{}] for name, values in axes.items()]
+
+    def pipelines(self, config: Config) -> Iterator[Choice]:
+        parallel = config.parallel
+        if not self._free("pipeline_model_parallel_size"):
+            yield from self._schedules(config, parallel.pipeline_model_parallel_size)
+            return
+        ranks = config.world_size // (parallel.tensor_model_parallel_size * parallel.context_parallel_size)
+        for size in _divisors(ranks):
+            if size > 1 or self._free(*vars(config.pipeline)):  # any pipeline flag asks for a pipeline
+                yield from ({"pipeline_model_parallel_size": size} | each for each in self._schedules(config, size))
+
+    def _schedules(self, config: Config, pp_size: int) -> list[Choice]:
+        if pp_size == 1:
+            return [{}]
+        asked = config.pipeline.pipeline_schedule
+        virtual = "num_virtual_stages_per_pipeline_rank"
+        schedules: list[Choice] = [{}]
+        if self._free(virtual, *_STAGE_SIZE_FLAGS) and asked in (None, "interleaved"):
+            interleaved = [{virtual: count} for count in (2, 3, 4, 6, 8) if pp_size * count <= config.model.num_layers]
+            schedules = interleaved if asked else [{}, *interleaved]
+        if not asked:
+            schedules += [{"pipeline_schedule": "zb-h1"}, {"pipeline_schedule": "zb-v"}]
+        if not self._free(*_STAGE_SIZE_FLAGS, *_STAGE_SPLIT_FLAGS):
+            return schedules
+        return [schedule | split for schedule in schedules for split in ({}, {"balance_pipeline_stages": True})]
+
+    def shardings(self, config: Config) -> Iterator[list[Choice]]:
+        """Yield a list for each ZeRO stage, in which each choice offloads more than the one before."""
+        has_replicas = config.data_parallel_size * config.parallel.context_parallel_size > 1
+        stages = self._zero_stages(config, has_replicas)
+        for stage in stages:
+            base: Choice = {"zero_stage": stage} if stage and self._free(*ZERO_STAGE_FLAGS) else {}
+            if has_replicas and self._free("overlap_grad_reduce"):
+                base["overlap_grad_reduce"] = True
+            if has_replicas and stage and self._free("overlap_param_gather"):
+                base["overlap_param_gather"] = True
+            choices = [base]
+            offload = base | {"optimizer_cpu_offload": True}
+            if self._free("optimizer_cpu_offload", "optimizer_offload_fraction"):
+                choices += [offload | {"optimizer_offload_fraction": share} for share in (0.25, 0.5, 0.75, 1.0)]
+            elif self._free("optimizer_cpu_offload"):
+                choices = [offload]
+            if stage == 3 and self._free("param_offload_fraction"):
+                param_offloads = [choices[-1] | {"param_offload_fraction": share} for share in (0.5, 1.0)]
+                repeats_lower_stage = not has_replicas and len(stages) > 1
+                choices = param_offloads if repeats_lower_stage else choices + param_offloads
+            yield choices
+
+    def _zero_stages(self, config: Config, has_replicas: bool) -> list[int]:
+        if not self._free(*ZERO_STAGE_FLAGS):
+            return [config.parallel.sharding_stage]
+        if not self._free("param_offload_fraction", "shard_param_fraction", "keep_gathered_params"):
+            return [3]
+        if has_replicas:
+            return [1, 2, 3]
+        return [1, 3] if config.parallel.overlap_param_gather else [0, 3]  # ZeRO-3 can still offload the weights
+
+    def recomputations(self, config: Config) -> list[Choice]:
+        """Return choices of activation checkpointing, from none to all layers."""
+        full = {"recompute_granularity": "full"}
+        if not self._free("recompute_granularity", "recompute_activations"):
+            return [{}]
+        if not self._free("recompute_modules"):
+            return [{"recompute_granularity": "selective"}]
+        if not self._free("recompute_method", "recompute_num_layers"):
+            return [full]
+        stage_layers = math.ceil(config.model.num_layers / len(config.pipeline_shape.stage_ranks))
+        counts = sorted({stage_layers * eighths // 8 for eighths in range(1, 8)} - {0})
+        return [{}, *(full | {"recompute_method": "block", "recompute_num_layers": n} for n in counts), full]
+
+    def selective_recomputation(self) -> Choice | None:
+        """Return the choice that is tried apart from `recomputations`, since it has no place in their order."""
+        if not self._free(*(name for name in vars(self._config.compute) if name.startswith("recompute_"))):
+            return None
+        modules = ("mlp", "moe") if self._config.model.num_experts else ("mlp",)
+        return {"recompute_granularity": "selective", "recompute_modules": modules}
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+class _Score(NamedTuple):
+    seconds: float  # the best estimate at a point
+    fullness: float  # the least, which leads the search for as long as nothing fits
+
+
+class _BeamSearch:
+    def __init__(self, config: Config, space: SearchSpace, predictor: Predictor) -> None:
+        self._config = config
+        self._space = space
+        self._predictor = predictor
+        self._axes = space.grid_axes()
+        self._layouts_at = functools.cache(self._valid_layouts)
+        self._scores: dict[GridPoint, _Score] = {}
+        self._fitting: list[Candidate] = []
+        self._best_seconds = math.inf
+        # For the errors: the layouts that came nearest to being valid, and to fitting.
         self._fewest_problems: list[str] = []
         self._leanest: Prediction | None = None
-        self.fitting: list[Plan] = []
 
-    def run(self) -> None:
-        tensor_sizes, *others = (range(len(axis)) for axis in self._axes)
-        for size in reversed(tensor_sizes):
-            self._score_first((size, *rest) for rest in itertools.product(*others))
+    def run(self) -> list[Candidate]:
+        """Start from each TP size, and return every layout that was found to fit."""
+        tp_indices, *other_indices = (range(len(axis)) for axis in self._axes)
+        for tp_index in reversed(tp_indices):
+            self._score_first_valid(itertools.product([tp_index], *other_indices))
         if not self._scores:
             raise UserError(
                 f"no layout of {self._config.world_size} ranks is valid with these flags. "
                 f"The nearest has this: {listed(self._fewest_problems)}"
             )
-        done: set[Shape] = set()
-        while todo := [x for x in sorted(self._scores, key=self._scores.__getitem__)[:_BEAM] if x not in done]:
-            done.add(shape := todo[0])
-            for axis, place in enumerate(shape):
-                for way in (range(place + 1, len(self._axes[axis])), range(place - 1, -1, -1)):
-                    self._score_first((*shape[:axis], other, *shape[axis + 1 :]) for other in way)
-        if not self.fitting and (lean := self._leanest):
+        expanded: set[GridPoint] = set()
+        while True:
+            beam = sorted(self._scores, key=self._scores.__getitem__)[:_BEAM_WIDTH]
+            point = next((point for point in beam if point not in expanded), None)
+            if point is None:
+                break
+            expanded.add(point)
+            for axis, index in enumerate(point):
+                for direction in (range(index + 1, len(self._axes[axis])), reversed(range(index))):
+                    self._score_first_valid((*point[:axis], other, *point[axis + 1 :]) for other in direction)
+        if not self._fitting and self._leanest:
+            memory = self._leanest.memory
+            cluster = self._leanest.cluster
             raise UserError(
-                f"no layout fits: the leanest ({layout_of(lean.config)}) needs {lean.memory.total / GIB:,.1f} GiB on a "
-                f"GPU, which has {lean.cluster.usable_memory / GIB:,.1f} usable, and {lean.memory.host / GIB:,.1f} on "
-                f"the host, which has {lean.cluster.host_memory / GIB:,.1f} for each. Add GPUs, or fix fewer flags"
+                f"no layout fits: the leanest ({layout_of(self._leanest.config)}) needs {memory.total / GIB:,.1f} GiB "
+                f"on a GPU, which has {cluster.usable_memory / GIB:,.1f} usable, and {memory.host / GIB:,.1f} on "
+                f"the host, which has {cluster.host_memory / GIB:,.1f} for each. Add GPUs, or fix fewer flags"
             )
+        return self._fitting
 
-    def _score_first(self, shapes: Iterator[Shape]) -> None:
-        if (shape := next(filter(self._layouts, shapes), None)) and shape not in self._scores:
-            self._scores[shape] = self._score(self._layouts(shape))
+    def _score_first_valid(self, points: Iterator[GridPoint]) -> None:
+        point = next(filter(self._layouts_at, points), None)
+        if point is not None and point not in self._scores:
+            self._scores[point] = self._score(self._layouts_at(point))
 
-    def _valid_layouts(self, shape: Shape) -> list[Choice]:
-        layer = {name: x for axis, place in zip(self._axes, shape, strict=True) for name, x in axis[place].items()}
-        config, valid = apply(self._config, layer), []
-        if layer.get("sequence_parallel") and config.parallel.tensor_model_parallel_size == 1:
+    def _valid_layouts(self, point: GridPoint) -> list[Choice]:
+        """Return the point's flags together with each pipeline that the rules allow."""
+        sizes: Choice = {}
+        for axis, index in zip(self._axes, point, strict=True):
+            sizes |= axis[index]
+        config = self._config.with_flags(**sizes)
+        if sizes.get("sequence_parallel") and config.parallel.tensor_model_parallel_size == 1:
             return []
-        for pipeline in self._choices.pipelines(config):
-            if not (found := problems(apply(config, pipeline))):
-                valid.append(layer | pipeline)
-            elif not self._fewest_problems or len(found) < len(self._fewest_problems):
-                self._fewest_problems = found
+        valid = []
+        for pipeline in self._space.pipelines(config):
+            problems = _problems(config.with_flags(**pipeline))
+            if not problems:
+                valid.append(sizes | pipeline)
+            elif not self._fewest_problems or len(problems) < len(self._fewest_problems):
+                self._fewest_problems = problems
         if not valid and not self._fewest_problems:
-            self._fewest_problems = problems(config) or ["the pipeline's flags need more ranks or layers"]
+            self._fewest_problems = _problems(config) or ["the pipeline's flags need more ranks or layers"]
         return valid
 
-    def _score(self, layouts: Sequence[Choice]) -> tuple[float, float]:
-        """Savings only cost time, so the layouts are tried in the order of their times without any."""
-        jobs = {self._predict.pipeline_key(job := apply(self._config, x)): (x, job) for x in reversed(layouts)}
-        starts = sorted((self._predict.least_seconds(job), -n, x, job) for n, (x, job) in enumerate(jobs.values()))
-        best, leanest, found = math.inf, math.inf, 0
-        for seconds, _, layout, job in starts:
-            if seconds > self._best * _MARGIN or (found >= _PIPELINES and seconds * _HOPE > best):
-                return best if found else seconds * _MARGIN, leanest
-            recomputations, own_best = self._choices.recomputations(job), math.inf
-            for ladder in self._choices.shardings(job):
-                limit = min(own_best, best * _HOPE if found >= _PIPELINES else self._best * _MARGIN)
-                for plan in self._save([layout | rung | recomputations[0] for rung in ladder], recomputations, limit):
-                    if plan.prediction.fits:
-                        self.fitting.append(plan)
-                        own_best = min(own_best, plan.prediction.rough_seconds)
-                    elif self._best == math.inf:
-                        leanest = min(leanest, plan.prediction.fullness)
-                        if self._leanest is None or leanest < self._leanest.fullness:
-                            self._leanest = plan.prediction
-            best, self._best, found = min(best, own_best), min(self._best, own_best), found + (own_best < math.inf)
-        return best, leanest
+    def _score(self, layouts: Sequence[Choice]) -> _Score:
+        """Try a point's pipelines in the order of their lower bounds, until none can be among the best."""
+        distinct = {}
+        for layout in layouts:
+            job = self._config.with_flags(**layout)
+            key = self._predictor.pipeline_key(job)
+            if key not in distinct:
+                distinct[key] = self._predictor.lower_bound_seconds(job), layout, job
 
-    def _save(self, ladder: Sequence[Choice], recomputations: Sequence[Choice], limit: float) -> Iterator[Plan]:
-        """The least offload that fits, the least recomputation, or both, if they may take less time than `limit`."""
-        plain = self._plan(ladder[0])
-        if plain.prediction.rough_seconds > limit:
+        best_seconds = least_fullness = math.inf
+        fitting_pipelines = 0
+        for lower_bound, layout, job in sorted(distinct.values(), key=lambda entry: entry[0]):
+            has_enough = fitting_pipelines >= _ENOUGH_PIPELINES
+            limit = self._best_seconds * _PRUNE_RATIO
+            if lower_bound > limit or (has_enough and lower_bound * _MIN_SPEEDUP > best_seconds):
+                return _Score(best_seconds if fitting_pipelines else lower_bound * _PRUNE_RATIO, least_fullness)
+            score = self._score_pipeline(layout, job, best_seconds * _MIN_SPEEDUP if has_enough else limit)
+            best_seconds = min(best_seconds, score.seconds)
+            least_fullness = min(least_fullness, score.fullness)
+            self._best_seconds = min(self._best_seconds, score.seconds)
+            if score.seconds < math.inf:
+                fitting_pipelines += 1
+        return _Score(best_seconds, least_fullness)
+
+    def _score_pipeline(self, layout: Choice, job: Config, limit: float) -> _Score:
+        """Try each ZeRO stage, and record what fits."""
+        seconds = fullness = math.inf
+        recomputations = self._space.recomputations(job)
+        for offloads in self._space.shardings(job):
+            choices = [layout | offload | recomputations[0] for offload in offloads]
+            for candidate in self._make_fit(choices, recomputations, min(seconds, limit)):
+                prediction = candidate.prediction
+                if prediction.fits:
+                    self._fitting.append(candidate)
+                    seconds = min(seconds, prediction.estimated_seconds)
+                elif self._best_seconds == math.inf:
+                    fullness = min(fullness, prediction.fullness)
+                    if self._leanest is None or prediction.fullness < self._leanest.fullness:
+                        self._leanest = prediction
+        return _Score(seconds, fullness)
+
+    def _make_fit(self, offloads: list[Choice], recomputations: list[Choice], limit: float) -> Iterator[Candidate]:
+        """Yield the least recomputation that fits, the least offload, or both, if they may be faster than `limit`."""
+        plain = self._predict(offloads[0])
+        if plain.prediction.estimated_seconds > limit:
             return
         if plain.prediction.fits:
             yield plain
             return
         yield from self._recompute(plain, recomputations, limit)
         memory = plain.prediction.first_memory
-        movable = memory.optimizer + memory.weights * (plain.prediction.config.parallel.sharding_stage == 3)
-        if len(ladder) > 1 and _seconds_with_recomputation(plain.prediction, movable) <= limit:
-            if (offloaded := self._least(ladder[1:])).prediction.fits:
+        offloadable = memory.optimizer
+        if plain.prediction.config.parallel.sharding_stage == 3:
+            offloadable += memory.weights
+        if len(offloads) > 1 and _seconds_with_recomputation(plain.prediction, offloadable) <= limit:
+            offloaded = self._first_that_fits(offloads[1:])
+            if offloaded.prediction.fits:
                 yield offloaded
             else:
                 yield from self._recompute(offloaded, recomputations, limit)
 
-    def _recompute(self, plain: Plan, recomputations: Sequence[Choice], limit: float) -> Iterator[Plan]:
-        if _seconds_with_recomputation(plain.prediction) <= limit:
-            yield (least := self._least([plain.choice | each for each in recomputations]))
-            if least.prediction.fits and (selective := self._choices.selective()):
-                yield self._plan(plain.choice | selective)
+    def _recompute(self, plain: Candidate, recomputations: list[Choice], limit: float) -> Iterator[Candidate]:
+        if _seconds_with_recomputation(plain.prediction) > limit:
+            return
+        recomputed = self._first_that_fits([plain.choice | each for each in recomputations])
+        yield recomputed
+        selective = self._space.selective_recomputation()
+        if recomputed.prediction.fits and selective:
+            yield self._predict(plain.choice | selective)
 
-    def _least(self, choices: Sequence[Choice]) -> Plan:
-        """The first that fits, or else the last. Each takes less of the GPU's memory than the one before."""
-        plan, last = functools.cache(lambda place: self._plan(choices[place])), len(choices) - 1
+    def _first_that_fits(self, choices: Sequence[Choice]) -> Candidate:
+        """Bisect choices of which each takes less GPU memory than the one before. If none fits, return the last."""
+        candidate = functools.cache(lambda index: self._predict(choices[index]))
+        last = len(choices) - 1
+        if not candidate(last).prediction.fits_gpu:
+            return candidate(last)
+        return candidate(bisect.bisect_left(range(last), True, key=lambda index: candidate(index).prediction.fits_gpu))
 
-        def suffices(place: int) -> bool:
-            return plan(place).prediction.fits_gpu
-
-        return plan(bisect.bisect_left(range(last), True, key=suffices) if suffices(last) else last)
-
-    def _plan(self, choice: Choice) -> Plan:
-        return Plan(choice, self._predict(apply(self._config, choice)))
+    def _predict(self, choice: Choice) -> Candidate:
+        return Candidate(choice, self._predictor(self._config.with_flags(**choice)))
 
 
-def _seconds_with_recomputation(plain: Prediction, offloaded: float = 0) -> float:
-    """A low estimate: to drop a share of the activations, that share of the forward passes runs again."""
+def _problems(config: Config) -> list[str]:
+    return [*config.pipeline.problems(), *layout_problems(config)]
+
+
+def _seconds_with_recomputation(plain: Prediction, offloaded_bytes: float = 0) -> float:
+    """Return a low estimate: to drop a share of the activations, that share of the forward passes runs again."""
     memory = plain.first_memory
-    share = max(memory.total - offloaded - plain.cluster.usable_memory, 0) / max(memory.activations, 1)
-    return plain.rough_seconds * (1 + share / 4) if share <= 1 else math.inf
+    excess = max(memory.total - offloaded_bytes - plain.cluster.usable_memory, 0)
+    share = excess / max(memory.activations, 1)
+    return plain.estimated_seconds * (1 + share / 4) if share <= 1 else math.inf

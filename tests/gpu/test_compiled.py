@@ -16,7 +16,7 @@ from megalite.config.parsing import parse_job
 from megalite.core.layout import layout_of
 from megalite.core.mpu import connect
 from megalite.model.moe import MixtureOfExperts
-from megalite.planner.cluster import Cluster
+from megalite.planner.hardware import Cluster
 from megalite.planner.predictor import Predictor
 from megalite.training.recipe import Recipe
 from megalite.training.startup import start

@@ -9,7 +9,7 @@ from megalite.checkpoint.resume import find_resume_source, resolve_job
 from megalite.config.model import ModelConfig, flops_per_token
 from megalite.model.block import SUBLAYERS
 from megalite.model.mlp import MLP
-from megalite.planner.cluster import Cluster
+from megalite.planner.hardware import Cluster
 from megalite.planner.predictor import Predictor
 from megalite.training.recipe import Recipe
 from megalite.verify.shrink import prepare

@@ -9,7 +9,7 @@ import pytest
 import megalite
 from megalite.commands import main
 from megalite.config.parsing import parse_job
-from megalite.planner.cluster import Cluster, ClusterConfig
+from megalite.planner.hardware import Cluster, ClusterConfig
 from megalite.planner.predictor import Predictor
 from megalite.training.recipe import next_token_loss
 from tests.support.jobs import Job, logged

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
-from megalite.planner.cluster import Cluster
+from megalite.planner.hardware import Cluster
 from megalite.planner.predictor import Predictor
 from tests.support.jobs import CP2, EP2, GRID, OVERLAP, PP2, SP, TP2, Job
 
@@ -38,6 +38,7 @@ LAYOUTS = {
     "offload, bf16": (f"{WIDE} --bf16 --zero-stage 3 --param-offload-fraction 0.5 --optimizer-cpu-offload", 2),
     "document masks": (f"{LLAMA} --reset-attention-mask --seq-length 256 --max-position-embeddings 256", 1),
 }
+QUICK = ("one rank", "zb-h1, tp, sp", "offload, bf16")
 
 
 class LiveBytes(TorchDispatchMode):
@@ -45,10 +46,12 @@ class LiveBytes(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.sizes, self.live, self.peak = {}, 0, 0
+        self.sizes = {}
+        self.live = self.peak = 0
 
     def note(self, storage):
-        if (key := id(storage)) not in self.sizes:
+        key = id(storage)
+        if key not in self.sizes:
             weakref.finalize(storage, self._resize, key, None)
         self._resize(key, storage.nbytes())
 
@@ -70,7 +73,9 @@ class LiveBytes(TorchDispatchMode):
 def measure(mpu, job):
     gc.collect()
     gc.freeze()  # what the process had before the job is not listed below
-    session, counter, resize = job.start(mpu, quiet=True), LiveBytes(), torch.UntypedStorage.resize_
+    session = job.start(mpu, quiet=True)
+    counter = LiveBytes()
+    resize = torch.UntypedStorage.resize_
     microbatches = session.data.train.load(0)
     with warnings.catch_warnings(action="ignore"):
         for x in gc.get_objects():
@@ -83,9 +88,7 @@ def measure(mpu, job):
     return mpu.pp.index, counter.peak
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (n % 5 != 0)) for n, name in enumerate(LAYOUTS)]
-)
+@pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in LAYOUTS])
 def test_predicted_memory_is_within_a_tenth_of_the_measured_peak(name):
     flags, dp = LAYOUTS[name]
     job = Job(f"{MODEL} {flags}", dp, strict=False)
@@ -104,7 +107,8 @@ def test_compiled_regions_save_what_the_planner_assumes(flags, monkeypatch):
     """This backend chooses what to save as the default one does, and generates no code."""
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager_decomp_partition"))
     job = Job(f"{MODEL} {flags} --global-batch-size 2").without("--no-compile")
-    session, saved = job.start(MPU(Layout(), 0, torch.device("cpu")), quiet=True), {}
+    session = job.start(MPU(Layout(), 0, torch.device("cpu")), quiet=True)
+    saved = {}
     assert session.kernels.compiled
 
     def save(x):

@@ -3,7 +3,7 @@
 import pytest
 
 from megalite.config.parsing import parse_job
-from megalite.planner.cluster import Cluster, ClusterConfig
+from megalite.planner.hardware import Cluster, ClusterConfig
 from megalite.planner.predictor import Predictor
 
 COMMON = "--seq-length 2048 --max-position-embeddings 2048 --fp16 --train-iters 1 --lr 1e-4 --micro-batch-size 1"

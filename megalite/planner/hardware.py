@@ -1,7 +1,8 @@
-"""The hardware, and how long it takes over a kernel or a collective. Bytes and seconds throughout."""
+"""The hardware: a roofline model of kernels and a ring model of collectives. Units are bytes and seconds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from megalite.config.flags import flag
 
@@ -15,7 +16,9 @@ MEMORY_EFFICIENCY = 0.8
 ATTENTION_EFFICIENCY = 0.55
 NETWORK_EFFICIENCY = 0.85
 
-KERNEL_SECONDS, COLLECTIVE_SECONDS, HOP_SECONDS = 5e-6, 15e-6, 2e-6
+KERNEL_LATENCY = 5e-6
+COLLECTIVE_LATENCY = 15e-6
+HOP_LATENCY = 2e-6
 HOST_MEMORY_RATE = 150e9  # of a node, whose ranks all update their offloaded state at once
 
 
@@ -41,10 +44,15 @@ _PRESETS = {
 }
 
 
+class CommCost(NamedTuple):
+    seconds: float = 0
+    sent: float = 0  # bytes, by each rank
+
+
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
     name: str
-    node: int  # GPUs in one
+    gpus_per_node: int
     memory: float
     host_memory: float  # this and the rates are one GPU's share
     flops: tuple[float, ...]  # in 16, 32 and 64 bits
@@ -58,16 +66,17 @@ class Cluster:
     def of(cls, gpu_type: str, flags: ClusterConfig | None = None) -> "Cluster":
         memory, tflops, memory_rate, link, network, host_link, host_memory = _PRESETS[gpu_type]
         flags = flags or ClusterConfig()
-        node, gbps = flags.gpus_per_node or 8, 1e9 / 8
+        gpus_per_node = flags.gpus_per_node or 8
+        gbps = 1e9 / 8
         return cls(
             name=gpu_type,
-            node=node,
+            gpus_per_node=gpus_per_node,
             memory=(flags.gpu_memory_gib or memory) * GIB,
-            host_memory=(flags.host_memory_gib or host_memory) * GIB / node,
-            flops=tuple(1e12 * each for each in (flags.gpu_tflops or tflops[0], *tflops[1:])),
+            host_memory=(flags.host_memory_gib or host_memory) * GIB / gpus_per_node,
+            flops=tuple(1e12 * rate for rate in (flags.gpu_tflops or tflops[0], *tflops[1:])),
             memory_rate=memory_rate * 1e9 * MEMORY_EFFICIENCY,
             link_rate=(flags.intra_node_gbps or link) * gbps * LINK_EFFICIENCY,
-            network_rate=(flags.inter_node_gbps or network) * gbps * NETWORK_EFFICIENCY / node,
+            network_rate=(flags.inter_node_gbps or network) * gbps * NETWORK_EFFICIENCY / gpus_per_node,
             host_rate=(flags.host_link_gbps or host_link) * gbps,
             flash_attention=not flags.without_flash_attention,
         )
@@ -77,16 +86,22 @@ class Cluster:
         return self.memory * USABLE_MEMORY
 
     def kernel(self, moved: float, flops: float = 0, itemsize: int = 2, *, attention: bool = False) -> float:
-        """It is bound by the bytes that it reads and writes, or by its arithmetic."""
+        """Return a kernel's time. It is bound by the bytes that it reads and writes, or by its arithmetic."""
         rate = self.flops[itemsize // 4] * (ATTENTION_EFFICIENCY if attention else MATMUL_EFFICIENCY)
-        return KERNEL_SECONDS + max(moved / self.memory_rate, flops / rate)
+        return KERNEL_LATENCY + max(moved / self.memory_rate, flops / rate)
 
-    def collective(self, kind: str, ranks: Sequence[int], size: float) -> tuple[float, float]:
-        """The time, and the bytes that each rank sends. `size` is that of the whole tensor."""
+    def collective(self, kind: str, ranks: Sequence[int], size: float) -> CommCost:
+        """Return the cost of a collective or a send. `size` is that of the unsharded tensor."""
         count = len(ranks)
-        local = count / len({rank // self.node for rank in ranks})
+        if count == 1:
+            return CommCost()
         sent = size * {"send": 1, "all-reduce": 2 - 2 / count}.get(kind, 1 - 1 / count)
-        # A ring leaves a node once, over the network cards of all its members there.
-        leaving = 0 if local == count else size * (1 - local / count) if kind == "all-to-all" else sent / local
-        latency = COLLECTIVE_SECONDS + HOP_SECONDS * (count - 1)
-        return latency + max(sent / self.link_rate, leaving / self.network_rate), sent
+        ranks_in_node = count / len({rank // self.gpus_per_node for rank in ranks})
+        if ranks_in_node == count:
+            over_network = 0.0
+        elif kind == "all-to-all":
+            over_network = size * (1 - ranks_in_node / count)
+        else:  # a ring leaves a node once, over the network cards of all its members there
+            over_network = sent / ranks_in_node
+        latency = COLLECTIVE_LATENCY + HOP_LATENCY * (count - 1)
+        return CommCost(latency + max(sent / self.link_rate, over_network / self.network_rate), sent)
