@@ -400,10 +400,10 @@ def _assign_layers(config: PipelineConfig, pipeline: Pipeline, layers: int, head
 def _parse_layout(text: str) -> list[int]:
     """Return the number of layers on each stage, or [] for a bad layout. `*N` repeats a letter or a bracketed part."""
     text = re.sub(r"[,\s]", "", text)
-    while len(text) < _MAX_LAYOUT_LENGTH:
-        match = re.search(r"(?:\(([^()]*)\)|([^()*\d]))\*(\d{1,4})(?!\d)", text)
-        if not match:
-            break
+    while match := re.search(r"(?:\(([^()]*)\)|([^()*\d]))\*(\d{1,4})(?!\d)", text):
         bracketed, letter, repeats = match.groups(default="")
-        text = text[: match.start()] + (bracketed or letter) * int(repeats) + text[match.end() :]
+        repeated = bracketed or letter
+        if len(text) + len(repeated) * int(repeats) > _MAX_LAYOUT_LENGTH:
+            return []
+        text = text[: match.start()] + repeated * int(repeats) + text[match.end() :]
     return [stage.count("t") for stage in text.split("|")] if re.fullmatch(r"E[t|]*L", text) else []
