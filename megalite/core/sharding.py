@@ -14,8 +14,9 @@ from megalite.errors import UserError
 
 # "matrix": a hidden weight. "embedding": a table with a row for each token id, such as the output head.
 # "vector": a bias or a norm's weight, whatever its shape; ZeRO-2 and ZeRO-3 leave it whole.
-# "statistic": changed only by `Unit.update_from_stats`, like the expert bias; replicated, and in at least fp32.
+# "statistic": changed only by `StatsModule.update_from_stats`, like the expert bias; replicated, in at least fp32.
 ParamKind = Literal["matrix", "embedding", "vector", "statistic"]
+HOW_TO_INITIALIZE = "choose its start with the layer's std=, or in its ParamSpec"
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class ParamSpec:
     name: str = ""  # set from its first place in the model; it seeds the initial values and is the checkpoint's key
 
     def __post_init__(self) -> None:
+        if not isinstance(self.shape, tuple) or not isinstance(self.sharding, Mapping):
+            raise UserError("ParamSpec: shape is a tuple, as in (12,), and sharding a dict, as in {'tp': 0}")
         if self.kind not in get_args(ParamKind):
             raise UserError(f"ParamSpec: kind is one of {', '.join(get_args(ParamKind))}, not {self.kind!r}")
         axes = ("ep", "etp") if "ep" in self.sharding else ("tp", "row")
@@ -68,8 +71,8 @@ class ParamSpec:
                 f"ParamSpec: sharding must map {axes[0]!r} or {axes[1]!r} to different dimensions of {self.shape}, "
                 f"counted from 0, not {dict(self.sharding)}"
             )
-        if self.values is not None and self.values.shape != self.shape:
-            raise UserError(f"ParamSpec: values of shape {tuple(self.values.shape)} are not of the full {self.shape}")
+        if self.values is not None and (not isinstance(self.values, Tensor) or self.values.shape != self.shape):
+            raise UserError(f"ParamSpec: values must be a tensor of the full shape {self.shape}")
 
     @property
     def box(self) -> Box:
@@ -94,6 +97,12 @@ class ParamSpec:
             shape[dim] = round_up(math.ceil(shape[dim] / mpu.layout.size([axis])), align)
             start[dim] = shape[dim] * mpu.coordinates[axis]
         return Box(tuple(start), tuple(shape))
+
+    def unpadded_index(self, mpu: MPU) -> tuple[slice, ...] | None:
+        """Return the part of this rank's shard that is not padding, or None if that is all of it."""
+        local = self.local_box(mpu)
+        unpadded = local.intersect(self.box)
+        return None if unpadded == local else unpadded.within(local)
 
 
 class ShardedModule(nn.Module):
@@ -129,7 +138,7 @@ def find_params(roots: Sequence[tuple[str, nn.Module]]) -> list[list[ParamSite]]
                 name = f"{path}.{attribute}".lstrip(".")
                 declared = module.specs.get(attribute) if isinstance(module, ShardedModule) else None
                 if declared and parameter.is_meta and parameter._version:
-                    raise UserError(f"{name} has no values yet to change; choose its start with the layer's std=")
+                    raise UserError(f"{name} has no values yet to change; {HOW_TO_INITIALIZE}")
                 if parameter not in specs:
                     specs[parameter] = replace(declared or _replicated_spec(name, parameter), name=name)
                 spec = specs[parameter]
@@ -150,7 +159,10 @@ def _sharded_alike(a: ParamSpec, b: ParamSpec) -> bool:
 def _replicated_spec(name: str, parameter: Tensor) -> ParamSpec:
     """Return the spec of a parameter that was not declared, such as one of torch's own layers."""
     if parameter.is_meta:
-        raise UserError(f"{name} has no values; build torch's own layers on the CPU")
+        raise UserError(
+            f"{name} has no values; build torch's own layers on the CPU, "
+            "and assign a declared parameter to the attribute that it was declared as"
+        )
     kind: ParamKind = "matrix" if parameter.dim() > 1 else "vector"
     return ParamSpec(shape=tuple(parameter.shape), kind=kind, values=parameter.detach())
 

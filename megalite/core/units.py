@@ -53,6 +53,7 @@ class Context:
     loss_gradient: float = 1.0  # d(objective) / d(a loss): the loss scale over the number of losses
     sink: GradientSink | None = None
     kv_cache: dict[nn.Module, Any] | None = None  # in generation: what each sequence mixer keeps of earlier tokens
+    aux_outputs: list["AuxOutput"] = field(default_factory=list)  # the stage takes them after each unit
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def cached(self, key: Hashable, make: Callable[[], Value]) -> Value:
@@ -62,18 +63,32 @@ class Context:
         return self._cache[key]
 
 
-class WithStats(NamedTuple):
-    """What a unit with a `stats_size` returns in training, in place of its loss."""
+class StatsModule(nn.Module):
+    """A module, at any depth of a unit, that adds an `AuxOutput` to `context.aux_outputs` in training."""
 
+    stats_size: int
+
+    def stats_to_metrics(self, stats: Sequence[float], count: int) -> dict[str, float]:
+        """Return values to log. `stats` is summed over a step's `count` (microbatch, rank) pairs."""
+        return {}
+
+    def update_from_stats(self, stats: Tensor) -> None:
+        """After an optimizer step, change the parameters of kind "statistic", given that sum."""
+
+
+class AuxOutput(NamedTuple):
+    """This travels beside the module's result, so that a wrapper or a hook cannot lose it."""
+
+    module: StatsModule
     loss: Tensor | None  # minimised, and logged only through the statistics
-    stats: Tensor  # fp64. Returned, not accumulated, so that recomputation does not count twice
+    stats: Tensor  # fp64
 
 
 class UnitOutput(NamedTuple):
     """What `Unit.forward` returns. A plain pair serves as well."""
 
     hidden: Hidden
-    loss: Tensor | Mapping[str, Tensor] | WithStats | None = None
+    loss: Tensor | Mapping[str, Tensor] | None = None
 
 
 class Unit(nn.Module):
@@ -88,14 +103,6 @@ class Unit(nn.Module):
     loss_name: str | tuple[str, ...] | None = None  # in logs; a tuple if it returns a dict of losses with these keys
     cuts_sequences = False  # whether it supports context parallelism, where it sees only the tokens of `split_sequence`
     sublayer_names: tuple[str, ...] = ()  # children that a script may replace, each with its own `cuts_sequences`
-    stats_size = 0
-
-    def stats_to_metrics(self, stats: Sequence[float], count: int) -> dict[str, float]:
-        """Return values to log. `stats` is summed over a step's `count` (microbatch, rank) pairs."""
-        return {}
-
-    def update_from_stats(self, stats: Tensor) -> None:
-        """After an optimizer step, change the parameters of kind "statistic", given that sum."""
 
 
 class Objective(Unit):

@@ -12,12 +12,13 @@ from megalite.core.kernels.attention_mask import AttentionMask
 from megalite.core.mappings import all_gather
 from megalite.core.rng import DropoutMasks
 from megalite.core.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
+from megalite.core.tensor_parallel.norm import Norm
 from megalite.core.units import Context
 from megalite.errors import UserError
-from megalite.model.inputs import dropout_keys, local_batch_size
+from megalite.model.inputs import dropout_keys, input_batch, local_batch_size
 from megalite.model.rope import RotaryEmbedding
 from megalite.model.setup import ModelSetup
-from megalite.model.sublayer import SublayerOutput
+from megalite.model.sublayer import Unbiased, call_linear, can_fuse
 
 
 class DotProductAttention(nn.Module):
@@ -73,7 +74,7 @@ class DotProductAttention(nn.Module):
         return out.reshape(tokens, -1)
 
     def _mask(self, context: Context) -> AttentionMask:
-        batch = context.batch
+        batch = input_batch(context)
         mpu = self._setup.mpu
         if "document_ids" not in batch:
             return AttentionMask(mpu.device)
@@ -130,20 +131,35 @@ class SelfAttention(nn.Module):
         local_groups = max(spec.kv_heads // mpu.tp.size, 1)
         self._qkv_shape = (local_groups, spec.heads // mpu.tp.size // local_groups + 2, spec.head_size)
 
-    def forward(self, x: Tensor, context: Context) -> SublayerOutput:
-        qkv = self.linear_qkv.without_bias(x, context.sink)
-        bias = self.linear_qkv.bias
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return pointwise.add_bias(*self.without_bias(x, context))
+
+    def without_bias(self, x: Tensor, context: Context) -> Unbiased:
+        qkv, bias = call_linear(self.linear_qkv, x, context)
         if self._spec.kv_heads < self._tp.size:
             qkv = self._local_part_of_group(pointwise.add_bias(qkv, bias))
             bias = None
-        norms = None
-        if self.q_layernorm is not None and self.k_layernorm is not None:
-            norms = self.q_layernorm.weights(), self.k_layernorm.weights()
-        cos_sin = self.rope.cos_sin(context) if self.rope else None
-        interleaved = self._spec.rope is not None and self._spec.rope.interleaved
-        q, k, v = self._split_qkv(qkv, bias, self._qkv_shape, norms, cos_sin, interleaved)
-        attended = self.core_attention(q, k, v, context)
-        return SublayerOutput(self.linear_proj.without_bias(attended, context.sink), self.linear_proj.bias)
+        q, k, v = self._heads(qkv, bias, context)
+        return call_linear(self.linear_proj, self.core_attention(q, k, v, context), context)
+
+    def _heads(self, qkv: Tensor, bias: Tensor | None, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        """Split into q, k and v, with the QK norms and RoPE in the same kernel if those allow it."""
+        norms = [norm for norm in (self.q_layernorm, self.k_layernorm) if norm is not None]
+        fuses_norms = len(norms) != 1 and all(can_fuse(norm, Norm) for norm in norms)
+        if fuses_norms and (self.rope is None or can_fuse(self.rope, RotaryEmbedding)):
+            weights = (norms[0].weights(), norms[1].weights()) if norms else None
+            rope = self.rope.spec if self.rope else None
+            cos_sin = self.rope.cos_sin(context) if self.rope and rope else None
+            return self._split_qkv(qkv, bias, self._qkv_shape, weights, cos_sin, rope is not None and rope.interleaved)
+        q, k, v = self._split_qkv(qkv, bias, self._qkv_shape, None, None, False)
+        if self.q_layernorm is not None:
+            q = self.q_layernorm(q)
+        if self.k_layernorm is not None:
+            k = self.k_layernorm(k)
+        if self.rope is not None:
+            q = self.rope(q, context)
+            k = self.rope(k, context)
+        return q, k, v
 
     def _local_part_of_group(self, qkv: Tensor) -> Tensor:
         """With fewer KV heads than TP ranks the weight is still sharded evenly, so the ranks all-gather its output."""

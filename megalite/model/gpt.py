@@ -1,6 +1,6 @@
 """The GPT as a list of units: an embedding, transformer blocks and a final norm. The output head is its objective."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
@@ -8,18 +8,29 @@ from megalite.core.kernels import pointwise
 from megalite.core.rng import DropoutMask
 from megalite.core.tensor_parallel.cross_entropy import VocabParallelHead
 from megalite.core.tensor_parallel.embedding import PositionEmbedding, VocabParallelEmbedding
-from megalite.core.units import Context, Model, Objective, Unit, UnitOutput, accumulation_dtype
+from megalite.core.units import Context, Microbatch, Model, Objective, Unit, UnitOutput, accumulation_dtype
 from megalite.errors import UserError
 from megalite.model.block import Block
-from megalite.model.inputs import Dropout, local_tokens
+from megalite.model.inputs import Dropout, input_batch, local_tokens
 from megalite.model.setup import ModelSetup
+
+
+class GPT(Model):
+    """Its units also work in a plain `Model`."""
+
+    def __init__(self, units: Sequence[Unit]) -> None:
+        super().__init__(units)
+        self.embedding = units[0]
+
+    def prepare(self, microbatch: Microbatch, training: bool) -> Microbatch:
+        return microbatch
 
 
 def build_gpt(setup: ModelSetup, layer_numbers: Iterable[int] | None = None) -> Model:
     """Build the GPT of the flags, up to its final norm, with all of its layers or with some. It has no storage yet."""
     specs = setup.model_config.layer_specs
     numbers = range(len(specs)) if layer_numbers is None else layer_numbers
-    return Model([Embedding(setup), *(Block(number, specs[number], setup) for number in numbers), FinalNorm(setup)])
+    return GPT([Embedding(setup), *(Block(number, specs[number], setup) for number in numbers), FinalNorm(setup)])
 
 
 def _add_and_dropout(words: Tensor, positions: Tensor | None, mask: DropoutMask | None, scale: float) -> Tensor:
@@ -46,10 +57,12 @@ class Embedding(Unit):
         self._add_and_dropout = setup.kernels.compile(_add_and_dropout)
 
     def forward(self, hidden: None, context: Context) -> UnitOutput:
-        words = self.word_embeddings(local_tokens("tokens", context, self._mpu), context.sink)
+        words = self.word_embeddings(local_tokens(input_batch(context), "tokens", self._mpu), context.sink)
         positions = None
         if self.position_embeddings is not None:
-            positions = self.position_embeddings(local_tokens("position_ids", context, self._mpu), context.sink)
+            positions = self.position_embeddings(
+                local_tokens(input_batch(context), "position_ids", self._mpu), context.sink
+            )
         return UnitOutput(self._add_and_dropout(words, positions, self._dropout.mask(context), self._dropout.scale))
 
 
@@ -72,7 +85,7 @@ class NextTokenLoss(Objective):
     loss_name = "lm loss"
     cuts_sequences = True
 
-    def __init__(self, setup: ModelSetup, model: Model) -> None:
+    def __init__(self, setup: ModelSetup, model: Model, *, untied: bool = False) -> None:
         super().__init__()
         config = setup.model_config
         self._mpu = setup.mpu
@@ -84,7 +97,7 @@ class NextTokenLoss(Objective):
             std=config.init_method_std,
             align=config.make_vocab_size_divisible_by,
         )
-        if not config.untie_embeddings_and_output_weights:
+        if not (untied or config.untie_embeddings_and_output_weights):
             embedding = model.units[0]
             if not isinstance(embedding, Embedding):
                 raise UserError(
@@ -94,7 +107,7 @@ class NextTokenLoss(Objective):
             self.output_layer.weight = embedding.word_embeddings.weight
 
     def loss(self, hidden: Tensor, context: Context) -> Tensor:
-        labels = local_tokens("labels", context, self._mpu)
-        loss_mask = local_tokens("loss_mask", context, self._mpu)
+        labels = local_tokens(context.batch, "labels", self._mpu)
+        loss_mask = local_tokens(context.batch, "loss_mask", self._mpu)
         token_weights = loss_mask.to(accumulation_dtype(hidden.dtype)) / context.mean_count
         return self.output_layer(hidden, labels.masked_fill(loss_mask == 0, 0), token_weights, context)

@@ -1,6 +1,7 @@
 """This rank's part of a microbatch, and dropout whose masks are the same in every layout."""
 
 import math
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
@@ -10,23 +11,26 @@ from megalite.core.kernels.attention import DropoutKeys
 from megalite.core.mpu import MPU
 from megalite.core.rng import DropoutMask, DropoutMasks, name_key, token_keys
 from megalite.core.tensor_parallel.activations import ActivationSharding
-from megalite.core.units import Context
+from megalite.core.units import Context, Microbatch
 from megalite.errors import UserError
 from megalite.model.setup import ModelSetup
 
 
-def local_tokens(name: str, context: Context, mpu: MPU) -> Tensor:
+def input_batch(context: Context) -> Mapping[str, Tensor]:
+    """Return the batch that the model reads. A script's `Model.prepare` may have changed it, but not the loss's."""
+    return context.inputs.tensors if isinstance(context.inputs, Microbatch) else context.batch
+
+
+def local_tokens(batch: Mapping[str, Tensor], name: str, mpu: MPU) -> Tensor:
     """From the batch's [samples, seq] tensor of that name, return this rank's tokens, with the samples end to end."""
-    if name not in context.batch:
+    if name not in batch:
         raise UserError(f"this model needs a dataset of token ids, or of dicts with {name}")
-    return context.cached(
-        ("local tokens", name), lambda: split_sequence(mpu.row.shard(context.batch[name]), mpu).flatten()
-    )
+    return split_sequence(mpu.row.shard(batch[name]), mpu).flatten()
 
 
 def local_batch_size(context: Context, mpu: MPU) -> int:
-    any_tensor = next(iter(context.batch.values()))
-    return len(context.batch.get("tokens", any_tensor)) // mpu.row.size
+    batch = input_batch(context)
+    return len(batch.get("tokens", next(iter(batch.values())))) // mpu.row.size
 
 
 def dropout_keys(context: Context, setup: ModelSetup) -> DropoutKeys:
@@ -36,7 +40,8 @@ def dropout_keys(context: Context, setup: ModelSetup) -> DropoutKeys:
         mpu = setup.mpu
         samples = local_batch_size(context, mpu)
         first_sample = context.first_sample + mpu.row.index * samples
-        length = context.batch["tokens"].shape[1] if "tokens" in context.batch else setup.seq_length
+        batch = input_batch(context)
+        length = batch["tokens"].shape[1] if "tokens" in batch else setup.seq_length
         keys = token_keys(setup.seed, first_sample * setup.seq_length, samples * length, mpu.device)
         return DropoutKeys(split_sequence(keys.view(samples, length), mpu), name_key(setup.seed, first_sample))
 

@@ -7,7 +7,7 @@ from megalite.core.kernels import pointwise
 from megalite.core.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
 from megalite.core.units import Context
 from megalite.model.setup import ModelSetup
-from megalite.model.sublayer import SublayerOutput
+from megalite.model.sublayer import Unbiased, call_linear
 
 
 class MLP(nn.Module):
@@ -27,7 +27,10 @@ class MLP(nn.Module):
         self._activation = spec.activation
         self._bias_activation = setup.kernels.compile(pointwise.bias_activation)
 
-    def forward(self, x: Tensor, context: Context) -> SublayerOutput:
-        x = self.linear_fc1.without_bias(x, context.sink)
-        x = self._bias_activation(x, self.linear_fc1.bias, self._activation)
-        return SublayerOutput(self.linear_fc2.without_bias(x, context.sink), self.linear_fc2.bias)
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return pointwise.add_bias(*self.without_bias(x, context))
+
+    def without_bias(self, x: Tensor, context: Context) -> Unbiased:
+        x, bias = call_linear(self.linear_fc1, x, context)
+        x = self._bias_activation(x, bias, self._activation)
+        return call_linear(self.linear_fc2, x, context)

@@ -13,16 +13,15 @@ from megalite.core.kernels import pointwise
 from megalite.core.kernels.gemm import Gemm
 from megalite.core.sharding import ParamSpec, ShardedModule
 from megalite.core.tensor_parallel.activations import ActivationSharding
-from megalite.core.units import Context, GradientSink, WithStats, accumulation_dtype, weight_gradient
+from megalite.core.units import AuxOutput, Context, GradientSink, StatsModule, accumulation_dtype, weight_gradient
 from megalite.model.inputs import local_batch_size
 from megalite.model.mlp import MLP
 from megalite.model.setup import ModelSetup
-from megalite.model.sublayer import SublayerOutput
 
 _TINY = 1e-20  # keeps a sum of sigmoids from being zero
 
 
-class MixtureOfExperts(nn.Module):
+class MixtureOfExperts(StatsModule):
     """Its statistics are each auxiliary loss without its coefficient, and then the tokens of each expert."""
 
     cuts_sequences = True
@@ -38,22 +37,22 @@ class MixtureOfExperts(nn.Module):
         self._mpu = setup.mpu
         self._activations = ActivationSharding(setup.mpu)
 
-    def forward(self, x: Tensor, context: Context) -> SublayerOutput:
+    def forward(self, x: Tensor, context: Context) -> Tensor:
         tokens = self._activations.to_token_shards(x)
         logits = self.router(tokens, context.sink)
         expert_ids, probs = self.router.route(logits)
-        aux = None
         if context.training:
-            aux = self.router.aux_losses(logits, expert_ids, local_batch_size(context, self._mpu))
+            loss, stats = self.router.aux_losses(logits, expert_ids, local_batch_size(context, self._mpu))
+            context.aux_outputs.append(AuxOutput(self, loss, stats))
         dispatcher = TokenDispatcher(expert_ids, self._num_experts, self._mpu)
         out = self._activations.from_token_shards(self.experts(tokens, probs, dispatcher, context.sink))
         if self.shared is not None:
-            shared = self.shared(x, context).output  # it has no bias
+            shared = self.shared(x, context)
             if self.shared_gate is not None:
                 gate = self.shared_gate(tokens, context.sink).sigmoid()
                 shared = shared * self._activations.from_token_shards(gate, per_token=True).to(x.dtype)
             out = out + shared
-        return SublayerOutput(out, loss=aux)
+        return out
 
     def stats_to_metrics(self, stats: Sequence[float], count: int) -> dict[str, float]:
         losses = stats[: -self._num_experts]
@@ -147,7 +146,8 @@ class Router(Gate):
             probs = probs.softmax(-1)
         return expert_ids, probs * (config.moe_router_topk_scaling_factor or 1)
 
-    def aux_losses(self, logits: Tensor, expert_ids: Tensor, batch_size: int) -> WithStats:
+    def aux_losses(self, logits: Tensor, expert_ids: Tensor, batch_size: int) -> tuple[Tensor | None, Tensor]:
+        """Return the weighted sum of the auxiliary losses, and the statistics."""
         losses = {}
         if self._config.has_balancing_loss:
             losses = self._load_balancing_losses(logits, batch_size)
@@ -156,7 +156,7 @@ class Router(Gate):
         logged = [losses[name].detach().double()[None] for name in self.loss_weights]
         stats = torch.cat([*logged, count_values(expert_ids, self._num_experts).double()])
         weighted = [losses[name] * weight for name, weight in self.loss_weights.items()]
-        return WithStats(torch.stack(weighted).sum() if weighted else None, stats)
+        return torch.stack(weighted).sum() if weighted else None, stats
 
     def update_expert_bias(self, tokens_per_expert: Tensor) -> None:
         if self.expert_bias is not None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from megalite.config.layer_spec import RopeSpec
 from megalite.core.kernels.pointwise import apply_rope
 from megalite.core.units import Context, accumulation_dtype
-from megalite.model.inputs import local_tokens
+from megalite.model.inputs import input_batch, local_tokens
 from megalite.model.setup import ModelSetup
 
 
@@ -27,7 +27,7 @@ class RotaryEmbedding(nn.Module):
 
         def look_up() -> tuple[Tensor, Tensor]:
             cos, sin = self._setup.rope_tables[self.spec]
-            positions = local_tokens("position_ids", context, self._setup.mpu)
+            positions = local_tokens(input_batch(context), "position_ids", self._setup.mpu)
             return cos[positions], sin[positions]
 
         return context.cached(self.spec, look_up)

@@ -71,3 +71,8 @@ class Setup(ModelSetup):
         self.tokenizer = tokenizer
         derived = {"global_batch_size": config.global_batch_size, "ffn_hidden_size": config.model.ffn_size}
         self.flags = argparse.Namespace(**config.builtin_flags() | derived | dict(config.extra))
+        self._given_flags = {name: getattr(self.flags, name) for name in config.builtin_flags()}
+
+    def assigned_flags(self) -> list[str]:
+        """Return those of megalite's flags to which the script has assigned another value."""
+        return [name for name, value in self._given_flags.items() if getattr(self.flags, name, value) != value]

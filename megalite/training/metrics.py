@@ -9,6 +9,7 @@ import torch
 
 from megalite.cluster.device import peak_flops
 from megalite.config.model import flops_per_token
+from megalite.errors import some_of
 from megalite.streams import print_line
 from megalite.training.dashboards import Dashboards
 from megalite.training.startup import Session
@@ -66,6 +67,7 @@ class Metrics:
             self._results.clear()
         if iteration == self._first_iteration:
             self._report_memory()
+            self._report_unused_parameters()
 
     def evaluation_done(self, losses: Mapping[str, float], split: str | None = None, corpus: str | None = None) -> None:
         """`split` names the data of an evaluation after the last step."""
@@ -154,6 +156,11 @@ class Metrics:
         if self._dashboards:
             progress = self._trainer.progress
             self._dashboards.record(values, progress.iteration, progress.consumed_train_samples)
+
+    def _report_unused_parameters(self) -> None:
+        unused = self._trainer.unused_parameters()
+        if unused and self._trainer.mpu.intra_stage.index == 0:
+            print_line(f"warning: the first forward pass did not use {some_of(unused)}; is an attribute misspelt?")
 
     def _report_memory(self) -> None:
         mpu = self._trainer.mpu

@@ -29,7 +29,8 @@ def next_token_loss(setup: Setup, model: Model) -> Objective:
     from megalite.checkpoint.modifications import mark_as_stock
     from megalite.model.gpt import NextTokenLoss
 
-    return mark_as_stock(NextTokenLoss(setup, model))
+    untied = "untie_embeddings_and_output_weights" in setup.assigned_flags()  # the one assignment that 0.1 followed
+    return mark_as_stock(NextTokenLoss(setup, model, untied=untied))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Start-up: from checked flags to a trainer with weights, and its data."""
 
 import gc
+import inspect
 import socket
 from collections import defaultdict
 from dataclasses import asdict, dataclass
@@ -12,6 +13,7 @@ from megalite.checkpoint.modifications import modifications, union
 from megalite.checkpoint.resume import ResolvedJob, ResumeSource, agree_on_resume_source, resolve_job
 from megalite.checkpoint.save import CheckpointSaver
 from megalite.cluster.device import device_name, device_notices
+from megalite.config.flags import flag_name
 from megalite.config.job import Config
 from megalite.config.megatron_flags import megatron_differences
 from megalite.core.comm import Group, all_ranks_or_raise
@@ -134,10 +136,23 @@ def build_model(setup: Setup, recipe: Recipe, seed: int) -> tuple[Model, Objecti
     model = recipe.model(setup)
     if not isinstance(model, Model) or not all(isinstance(unit, Unit) for unit in model.units):
         raise UserError("the model function must return a megalite.Model of megalite.Unit objects")
+    for unit in model.units:
+        _check_sublayers(unit)
     objective = recipe.objective(setup, model)
     if not isinstance(objective, Objective):
         raise UserError("the objective function must return a megalite.Objective")
+    ignored = [flag_name(name) for name in setup.assigned_flags() if name != "untie_embeddings_and_output_weights"]
+    if ignored and setup.mpu.rank == 0:
+        print_line(f"warning: megalite does not follow assignments to setup.flags; give {' '.join(ignored)} in argv")
     return model, objective
+
+
+def _check_sublayers(unit: Unit) -> None:
+    for name in unit.sublayer_names:
+        try:
+            inspect.signature(getattr(unit, name).forward).bind("x", "context")
+        except (AttributeError, TypeError):
+            raise UserError(f"{unit.name}.{name} must be a module with forward(x, context)") from None
 
 
 def _report_job(trainer: Trainer, kernels: Kernels, report: Report) -> None:

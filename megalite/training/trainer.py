@@ -27,7 +27,7 @@ from megalite.core.pipeline.stage import Stage
 from megalite.core.rng import init_shard
 from megalite.core.tensor_parallel.activations import ActivationSharding
 from megalite.core.train_state import LossScale, TrainState
-from megalite.core.units import Context, Microbatch, Model, Objective, Unit, loss_names
+from megalite.core.units import Context, Microbatch, Model, Objective, StatsModule, Unit, loss_names
 from megalite.core.zero.store import ParameterStore
 from megalite.training.bad_steps import count_skipped_step, describe_spike, locate_non_finite, track_grad_norm
 
@@ -45,7 +45,7 @@ class LocalResult(NamedTuple):
     microbatches: int
     token_count: Tensor  # of the whole global batch
     losses: dict[str, Tensor]
-    stats: dict[Unit, Tensor]  # zeros for the units of other stages
+    stats: dict[StatsModule, Tensor]  # zeros for the modules of other stages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,13 +54,13 @@ class StepResult:
 
     samples: int
     losses: dict[str, float]
-    metrics: dict[str, float]  # from the units' statistics, each the mean over the units that give it
+    metrics: dict[str, float]  # from the modules' statistics, each the mean over the modules that give it
     grad_norm: float  # unscaled, before clipping
     grad_zeros: float | None
     non_finite: str | None  # where a value that is not finite first appeared
     spike: str | None = None  # how the gradient norm stands out
     requests: frozenset[ControlRequest] = frozenset()  # those that any rank had
-    stats: Mapping[Unit, Tensor] = field(default_factory=dict)
+    stats: Mapping[StatsModule, Tensor] = field(default_factory=dict)
 
     @property
     def logged(self) -> dict[str, float]:
@@ -111,6 +111,8 @@ class Trainer:
         )
         self._program = functools.cache(self._build_program)
         self._executor.warm_up_p2p(self._program(microbatches=1, training=True))
+        self._stats_modules = _stats_modules(self.units)
+        self._local_stats_modules = _stats_modules(self.store.units)
         self._loss_names = list(dict.fromkeys(name for unit in self.units for name in loss_names(unit)))
         self._needs_compile_warm_up = mpu.pp.size > 1 and not config.compute.no_compile
 
@@ -141,9 +143,8 @@ class Trainer:
             grad_scale = clip_coefficient(result.grad_norm, config.clip_grad) / self.loss_scale
             with self.mpu.timer.range("optimizer"):
                 self.optimizer.step(progress.updates + 1, self.scheduler.at(progress.scheduled_samples), grad_scale)
-            for unit in self.store.units:
-                if unit in result.stats:
-                    unit.update_from_stats(result.stats[unit])
+            for module in self._local_stats_modules:
+                module.update_from_stats(result.stats[module])
             progress.updates += 1
             progress.scheduled_samples += result.samples
             progress.skipped_in_a_row = 0
@@ -174,13 +175,13 @@ class Trainer:
         return StepResult(
             samples=local.microbatches * self.config.run.micro_batch_size * self.mpu.dp.size,
             losses=losses,
-            metrics=_mean_by_name([unit.stats_to_metrics(totals[unit], stats_count) for unit in local.stats]),
+            metrics=_mean_by_name([module.stats_to_metrics(totals[module], stats_count) for module in local.stats]),
             grad_norm=grad_norm,
             grad_zeros=totals["zeros"][0] if counts_zeros else None,
             non_finite=non_finite,
             spike=spike,
             requests=frozenset(request for request in ControlRequest if totals[request][0]),
-            stats={unit: on_device[unit] for unit in local.stats},
+            stats={module: on_device[module] for module in local.stats},
         )
 
     def _advance_progress(self, result: StepResult) -> None:
@@ -216,6 +217,12 @@ class Trainer:
         for shard in self.store.local_shards("weight"):
             init_shard(shard, self.config.run.seed)
         self.store.copy_main_to_model()
+
+    def unused_parameters(self) -> list[str]:
+        """Return the names of this rank's parameters that their unit did not use in its first forward pass."""
+        return self.store.trained_names(
+            [x for stage in self._executor.stages.values() for x in stage.unused_parameters]
+        )
 
     def weight_norm(self) -> float:
         return math.sqrt(self.mpu.world.all_reduce(self.optimizer.local_weight_squares()).wait().item())
@@ -253,10 +260,12 @@ class Trainer:
             terms = [result.losses[name] for result in results if name in result.losses]
             losses[name] = torch.stack([torch.zeros_like(token_count), *terms]).sum() / loss_count
         stats = {}
-        for unit in self.units:
-            if training and unit.stats_size:
-                terms = [result.stats for result in results if result.unit is unit and result.stats is not None]
-                stats[unit] = torch.stack([token_count.new_zeros(unit.stats_size), *terms]).sum(0)
+        if training:
+            by_module = {module: [token_count.new_zeros(module.stats_size)] for module in self._stats_modules}
+            for result in results:
+                for aux in result.aux_outputs:
+                    by_module[aux.module].append(aux.stats)
+            stats = {module: torch.stack(terms).sum(0) for module, terms in by_module.items()}
         return LocalResult(len(microbatches), token_count, losses, stats)
 
     def _warm_up_compile(self, context: Context) -> None:
@@ -277,6 +286,11 @@ class Trainer:
         return [ActivationSharding(self.mpu).local_shape(shape) for shape in full_shapes]
 
 
+def _stats_modules(units: Sequence[Unit]) -> list[StatsModule]:
+    modules = dict.fromkeys(module for unit in units for module in unit.modules())
+    return [module for module in modules if isinstance(module, StatsModule)]
+
+
 def _all_reduce_dict(
     group: Group, vectors: Mapping[Any, Tensor]
 ) -> tuple[dict[Hashable, Tensor], dict[Hashable, list[float]]]:
@@ -293,9 +307,9 @@ def _all_reduce_dict(
     return on_device, on_host
 
 
-def _mean_by_name(metrics_by_unit: Iterable[Mapping[str, float]]) -> dict[str, float]:
+def _mean_by_name(metrics_by_module: Iterable[Mapping[str, float]]) -> dict[str, float]:
     values = defaultdict(list)
-    for metrics in metrics_by_unit:
+    for metrics in metrics_by_module:
         for name, value in metrics.items():
             values[name].append(value)
     return {name: statistics.fmean(each) for name, each in values.items()}

@@ -8,9 +8,11 @@ import torch
 
 import megalite
 from examples.custom_block.pretrain_custom import gated_gpt
+from megalite.core.layout import Layout
 from megalite.errors import UserError
 from megalite.training.recipe import Recipe
 from tests.support.jobs import CP2, EXPERTS, GRID, PP2, SP, TP2, assert_same_bits, assert_same_run
+from tests.support.ranks import run_ranks
 from tests.support.reference_gpt import ReferenceGPT
 
 EVEN = "--seq-length 12 --max-position-embeddings 12 --global-batch-size 8 --train-iters 2 --eval-iters 1 --fp64"
@@ -102,6 +104,126 @@ def test_replaced_sublayers_are_the_same_run(gpt2, flags):
     assert_same_run(job.record(), job.reference(model=OtherSublayersReference))
 
 
+def hooked_everywhere(setup):
+    model = megalite.gpt(setup)
+    for block in model.units[1:-1]:
+        for name, module in block.named_modules():
+            if name.endswith(("layernorm", "linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "mlp")):
+                module.register_forward_hook(lambda module, inputs, output: 0.8 * output)
+    return model
+
+
+class HookedReference(ReferenceGPT):
+    def norm(self, x, name):
+        return super().norm(x, name) * (1 if "final" in name else 0.8)
+
+    def linear(self, x, name, *outputs, bias=None):
+        return super().linear(x, name, *outputs, bias=bias) * (0.8 if ".linear_" in name else 1)
+
+    def mlp(self, x, name, width):
+        return 0.8 * super().mlp(x, name, width)
+
+    def mixture(self, x, name):
+        return 0.8 * super().mixture(x, name)
+
+
+def test_fusion_skips_no_hook_and_a_hook_loses_no_bias_or_router_loss(gpt2):
+    flags = f"{EVEN} {EXPERTS} {TP2} --position-embedding-type rope --recompute-activations --recompute-modules mlp moe"
+    job = gpt2.plus(flags, recipe=Recipe(model=hooked_everywhere))
+    assert_same_run(job.record(), job.reference(model=HookedReference))
+
+
+class Wrapper(megalite.Unit):
+    is_layer = True
+
+    def __init__(self, block):
+        super().__init__()
+        self.inner = block
+
+    def forward(self, hidden, context):
+        return self.inner(hidden, context)[0], None
+
+
+def with_wrapped_blocks(setup):
+    embedding, *blocks, norm = megalite.gpt(setup).units
+    return megalite.Model([embedding, *map(Wrapper, blocks), norm])
+
+
+class WrappedReference(ReferenceGPT):
+    def __init__(self, argv, initial):
+        super().__init__(argv, lambda name, shape: initial(wrapped_name(name), shape))
+
+
+def wrapped_name(name):
+    return re.sub(r"^decoder\.layers\.(\d)", lambda match: f"units.{int(match[1]) + 1}.inner", name)
+
+
+def test_a_wrapped_mixture_keeps_its_losses_metrics_and_expert_bias(gpt2):
+    flags = f"{EVEN} {EXPERTS} {PP2} --moe-router-score-function sigmoid --moe-router-enable-expert-bias"
+    job = gpt2.plus(flags, recipe=Recipe(model=with_wrapped_blocks))
+    expected = job.reference(model=WrappedReference)
+    for step in expected["steps"]:
+        for kind in ("gradients", "weights"):
+            step[kind] = {wrapped_name(name): x for name, x in step[kind].items()}
+    assert_same_run(job.record(), expected)
+
+
+class OddGate(megalite.ShardedModule):
+    """TP pads 7 features to 8, and sigmoid(0) gives the padding a gradient."""
+
+    def __init__(self, mpu):
+        super().__init__(mpu)
+        for name in ("up", "down"):
+            spec = megalite.ParamSpec(shape=(7, 20), kind="matrix", sharding={"tp": 0}, std=0.3)
+            setattr(self, name, self.declare(name, spec))
+
+    def forward(self, x, context=None):
+        return megalite.all_reduce((x @ self.up.T).sigmoid() @ self.down, self.mpu.tp)
+
+
+def with_odd_gate_twice(setup):
+    model = megalite.gpt(setup)
+    model.units[1].mlp = OddGate(setup.mpu)
+    model.units.insert(2, model.units[1])
+    return model
+
+
+def test_padding_is_not_trained_and_a_block_may_be_listed_twice(gpt2):
+    job = gpt2.plus(EVEN, recipe=Recipe(model=with_odd_gate_twice))
+    assert_same_run(job.plus(f"{TP2} --overlap-grad-reduce", dp=2).record(), job.record())
+
+
+def train_odd_gate(mpu):
+    gate = OddGate(mpu)
+    parameters = megalite.parallelize(gate, mpu, dtype=torch.float64)
+    optimizer = torch.optim.SGD(gate.parameters(), 0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        gate(torch.ones(3, 20, dtype=torch.float64)).square().mean().backward()
+        optimizer.step()
+    return parameters.whole()
+
+
+def test_padding_is_not_trained_in_a_loop_of_ones_own():
+    sharded, whole = (run_ranks(layout, train_odd_gate)[0] for layout in (Layout(tp=2), Layout()))
+    torch.testing.assert_close(sharded, whole, rtol=1e-9, atol=1e-15)
+
+
+def with_slips(setup):
+    setup.flags.num_layers = 7
+    model = megalite.gpt(setup)
+    model.units[1].attention = TanhMLP(setup)
+    return model
+
+
+def test_changes_that_do_not_reach_the_model_get_warnings(gpt2):
+    job = gpt2.plus(f"{EXPERTS} --moe-router-score-function sigmoid --moe-router-enable-expert-bias --eval-iters 0")
+    assert "warning" not in job.train()
+    log = job.plus(recipe=Recipe(model=with_slips)).train()
+    assert "did not use decoder.layers.0.attention.up.weight" in log
+    assert "give --num-layers in argv" in log
+
+
 def rewrapped(setup):
     return megalite.Model(megalite.gpt(setup).units)
 
@@ -121,6 +243,12 @@ class Identity(torch.nn.Module):
         return self.result(x)
 
 
+def with_values_of_its_own(setup):
+    layer = megalite.ColumnParallelLinear(20, 20, setup.mpu)
+    layer.weight = torch.nn.Parameter(torch.ones(20, 20))
+    return layer
+
+
 def with_mixer(mixer):
     def build(setup):
         model = megalite.gpt(setup)
@@ -135,7 +263,10 @@ def with_mixer(mixer):
     [
         (lambda setup: Identity(), f"{CP2} --world-size 2 --dry-run", "would give Identity only some of a sequence's"),
         (lambda setup: Identity(lambda x: x[:1]), "", "must return a tensor of their input's shape, (24, 20)"),
-        (lambda setup: Identity(lambda x: (x, None, x.sum())), "", "only a block's mlp may return a loss"),
+        (lambda setup: Identity(lambda x: (x, x.sum())), "", "Only a unit can return a loss"),
+        (lambda setup: torch.nn.Sequential(), "--dry-run", "self_attention must be a module with forward(x, context)"),
+        (lambda setup: megalite.ColumnParallelLinear(20, 20, setup.mpu), "", "takes context.sink as its second"),
+        (with_values_of_its_own, "", "self_attention.weight was replaced by values that would be lost"),
         (lambda setup: megalite.Dropout("d", 0.5, setup, column_features=7), "", "takes (24, 7) on this rank"),
         (lambda setup: megalite.Dropout("d", 1, setup), "", "below 1, not 1"),
     ],
@@ -153,7 +284,8 @@ def test_a_wrong_sublayer_gets_a_short_error(gpt2, capsys, mixer, flags, message
         ({"sharding": {"dp": 0}}, "sharding must map 'tp' or 'row'"),
         ({"sharding": {"tp": -1}}, "counted from 0"),
         ({"sharding": {"tp": 0, "row": 0}}, "to different dimensions"),
-        ({"values": torch.zeros(3)}, "are not of the full (4, 6)"),
+        ({"values": torch.zeros(3)}, "a tensor of the full shape (4, 6)"),
+        ({"shape": 12}, "shape is a tuple"),
     ],
 )
 def test_a_wrong_param_spec_is_refused(options, message):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megalite.config.parallel import ComputeConfig
 from megalite.core.pipeline.schedules import ActionType, B, F
-from megalite.core.units import Context, Hidden, Unit, WithStats, accumulation_dtype, detached, loss_names, tensors_of
+from megalite.core.units import AuxOutput, Context, Hidden, Unit, accumulation_dtype, detached, loss_names, tensors_of
 from megalite.core.zero.grad_reduce import DelayedWgrads
 from megalite.core.zero.store import ParameterStore
 from megalite.errors import UserError
@@ -24,8 +24,8 @@ class UnitLosses(NamedTuple):
     """What a unit's forward pass gave besides its hidden state."""
 
     unit: Unit
-    losses: Mapping[str | None, Tensor]  # one without a name is not logged
-    stats: Tensor | None
+    losses: Mapping[str, Tensor]
+    aux_outputs: Sequence[AuxOutput]  # without their losses
 
 
 class NanProbe(NamedTuple):
@@ -48,8 +48,12 @@ class _Graph(NamedTuple):
     unit: Unit
     input: Hidden
     output: Hidden
-    losses: Mapping[str | None, Tensor]
-    stats: Tensor | None
+    losses: Mapping[str, Tensor]
+    aux_outputs: Sequence[AuxOutput]
+
+    @property
+    def all_losses(self) -> list[Tensor]:
+        return [*self.losses.values(), *(aux.loss for aux in self.aux_outputs if aux.loss is not None)]
 
 
 class Stage:
@@ -63,6 +67,7 @@ class Stage:
         self._saved: dict[int, tuple[Context, list[_Graph | Hidden]]] = {}
         self._delayed: dict[int, list[tuple[Unit, DelayedWgrads]]] = {}
         self.nan_probes: list[NanProbe] = []
+        self.unused_parameters: list[Tensor] = []  # by each unit's first forward pass
 
     @property
     def unfinished(self) -> bool:
@@ -93,11 +98,11 @@ class Stage:
                 graph = self._run_unit(unit, hidden, context)
                 self._gatherer.reshard(unit)
                 hidden = detached(graph.output)
-                if graph.losses or graph.stats is not None:
+                if graph.losses or graph.aux_outputs:
                     losses = {name: loss.detach() for name, loss in graph.losses.items()}
-                    results.append(UnitLosses(unit, losses, graph.stats))
+                    results.append(UnitLosses(unit, losses, [aux._replace(loss=None) for aux in graph.aux_outputs]))
                 if context.training:
-                    self._probe(microbatch, F, unit, [*tensors_of(hidden), *graph.losses.values()])
+                    self._probe(microbatch, F, unit, [*tensors_of(hidden), *graph.all_losses])
                     if not segment.recomputed:
                         saved.append(graph)
                 del graph
@@ -134,10 +139,12 @@ class Stage:
         hidden = detached(hidden, requires_grad=context.training)
         with torch.set_grad_enabled(context.training):
             result = unit(hidden, context)
-        graph = _as_graph(unit, hidden, result)
+        graph = _Graph(unit, hidden, *_checked_output(unit, result), aux_outputs=list(context.aux_outputs))
+        context.aux_outputs.clear()
         if context.training and unit in self._unchecked:
             self._unchecked.remove(unit)
-            _check_graph_is_closed(graph)
+            used = _used_leaves(graph)
+            self.unused_parameters += [parameter for parameter in self._parameters[unit] if id(parameter) not in used]
         return graph
 
     def _gather_and_recompute(self, segment: Segment, saved: Any, context: Context) -> list[_Graph]:
@@ -160,11 +167,14 @@ class Stage:
             return ()
         pairs = zip(tensors_of(graph.output), output_grads, strict=False)  # the last unit's output has no gradients
         roots = [(output, grad) for output, grad in pairs if grad is not None]
-        roots += [(loss, torch.full_like(loss, context.loss_gradient)) for loss in graph.losses.values()]
+        roots += [(loss, torch.full_like(loss, context.loss_gradient)) for loss in graph.all_losses]
         if not roots or not all(root.requires_grad for root, _ in roots):
-            raise UserError(f"no gradient flows through {type(graph.unit).__name__}, or through the unit after it")
+            raise UserError(
+                f"no gradient flows through {type(graph.unit).__name__}, one of its losses, or the unit after it"
+            )
         outputs, root_grads = zip(*roots, strict=True)
         grads = torch.autograd.grad(outputs, leaves, root_grads, allow_unused=True)  # None where the sink took it
+        context.aux_outputs.clear()  # those of a selective recomputation, which must not count twice
         self._reducer.accumulate_grads(parameters, grads[: len(parameters)])
         return grads[len(parameters) :]
 
@@ -175,7 +185,7 @@ class Stage:
                 self.nan_probes.append(NanProbe(microbatch, action_type, unit, total))
 
 
-def _as_graph(unit: Unit, unit_input: Hidden, result: object) -> _Graph:
+def _checked_output(unit: Unit, result: object) -> tuple[Hidden, dict[str, Tensor]]:
     """Check what a unit returned, and name its losses."""
     kind = type(unit).__name__
     if not isinstance(result, tuple) or len(result) != 2:
@@ -184,9 +194,7 @@ def _as_graph(unit: Unit, unit_input: Hidden, result: object) -> _Graph:
     if not all(isinstance(x, Tensor) and x.is_floating_point() for x in tensors_of(output)):
         raise UserError(f"{kind} must pass on a floating-point tensor, or a tuple of them")
     if loss is None:
-        return _Graph(unit, unit_input, output, {}, None)
-    if isinstance(loss, WithStats):
-        return _Graph(unit, unit_input, output, {} if loss.loss is None else {None: loss.loss}, loss.stats)
+        return output, {}
 
     losses: dict[Any, Any] = dict(loss) if isinstance(loss, Mapping) else {unit.loss_name: loss}
     for name, value in losses.items():
@@ -195,13 +203,14 @@ def _as_graph(unit: Unit, unit_input: Hidden, result: object) -> _Graph:
                 f"{kind} returns a loss, which must be a scalar and needs a loss_name; "
                 "for a dict of losses, loss_name is the tuple of its keys"
             )
-    return _Graph(unit, unit_input, output, losses, None)
+    return output, losses
 
 
-def _check_graph_is_closed(graph: _Graph) -> None:
-    """Autograd is asked only for a unit's own leaves, so a gradient for any other would be lost without a sign."""
+def _used_leaves(graph: _Graph) -> set[int]:
+    """Return their ids. A leaf that is not the unit's own is refused, since its gradient would be lost."""
+    used = set()
     own_leaves = {id(leaf) for leaf in (*tensors_of(graph.input), *graph.unit.parameters())}
-    nodes = [root.grad_fn for root in (*tensors_of(graph.output), *graph.losses.values())]
+    nodes = [root.grad_fn for root in (*tensors_of(graph.output), *graph.all_losses)]
     seen = set(nodes)
     while nodes:
         node = nodes.pop()
@@ -213,9 +222,12 @@ def _check_graph_is_closed(graph: _Graph) -> None:
                 "gradient and is neither its input nor its parameter. To share a weight, assign it to an attribute "
                 "of the unit; only the hidden state may pass between units"
             )
+        if hasattr(node, "variable"):
+            used.add(id(node.variable))
         unseen = {earlier for earlier, _ in node.next_functions} - seen
         seen |= unseen
         nodes += unseen
+    return used
 
 
 def recompute_segments(units: Sequence[Unit], config: ComputeConfig) -> list[Segment]:

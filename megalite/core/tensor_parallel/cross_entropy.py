@@ -41,10 +41,13 @@ def _overwrite_with_gradient(logits: Tensor, labels: Tensor, classes: int, lse: 
 
 
 class _PrecomputedGradient(torch.autograd.Function):
-    """Attaches a loss to `x`, given the gradient that `x` gets when backward starts from the loss with `scale`."""
+    """Attaches a loss to `x`, given the gradient that `x` gets when backward starts from the loss with `scale`.
+
+    `weight` already has its gradient. It is an input so that the graph shows it as used.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, loss: Tensor, gradient: Tensor, scale: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, loss: Tensor, gradient: Tensor, scale: float) -> Tensor:
         ctx.save_for_backward(gradient)
         ctx.scale = scale
         return loss.clone()
@@ -52,7 +55,7 @@ class _PrecomputedGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         torch._assert_async(grad == ctx.scale, "the head's loss was rescaled; scale its token weights instead")
-        return ctx.saved_tensors[0], None, None, None
+        return ctx.saved_tensors[0], None, None, None, None
 
 
 class VocabParallelHead(VocabParallelTable):
@@ -83,7 +86,8 @@ class VocabParallelHead(VocabParallelTable):
         with torch.no_grad(), self._weight_sharding.gathered_grad(context.sink.main_grad(self.weight)) as main_grad:
             results = [self._run_chunk(weight, *chunk, main_grad, scale) for chunk in chunks]
         losses, dgrads = zip(*results, strict=True)
-        return _PrecomputedGradient.apply(x, torch.stack(losses).sum(), torch.cat(dgrads), context.loss_gradient)
+        loss = torch.stack(losses).sum()
+        return _PrecomputedGradient.apply(x, self.weight, loss, torch.cat(dgrads), context.loss_gradient)
 
     def _run_chunk(
         self,

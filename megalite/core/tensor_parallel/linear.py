@@ -14,7 +14,7 @@ from megalite.core.mpu import MPU
 from megalite.core.sharding import ParamSpec, ShardedModule
 from megalite.core.tensor_parallel.activations import ActivationSharding
 from megalite.core.tensor_parallel.overlap import all_gather_matmul, matmul_reduce_scatter
-from megalite.core.units import GradientSink, weight_gradient
+from megalite.core.units import Context, GradientSink, weight_gradient
 from megalite.errors import UserError
 
 
@@ -123,10 +123,12 @@ class _ParallelLinear(ShardedModule):
 
     def __init__(self, mpu: MPU, gemm: Gemm | None) -> None:
         super().__init__(mpu)
-        self.gemm = gemm
+        self._gemm = gemm
         self._activations = ActivationSharding(mpu)
 
     def forward(self, x: Tensor, sink: GradientSink | None = None) -> Tensor:
+        if isinstance(sink, Context):
+            raise UserError(f"{type(self).__name__} takes context.sink as its second argument, not the context")
         return add_bias(self.without_bias(x, sink), self.bias)
 
     def without_bias(self, x: Tensor, sink: GradientSink | None) -> Tensor:
@@ -134,7 +136,7 @@ class _ParallelLinear(ShardedModule):
         raise NotImplementedError
 
     def _choose_gemm(self, sink: GradientSink | None) -> Gemm:
-        return self.gemm or (sink.gemm if sink else Gemm())
+        return self._gemm or (sink.gemm if sink else Gemm())
 
 
 class ColumnParallelLinear(_ParallelLinear):

@@ -67,7 +67,7 @@ def parallelize(
         requires_grad = parameter.requires_grad
         values = _initial_values(spec, mpu, seed, dtype or parameter.dtype)
         torch.utils.swap_tensors(parameter, nn.Parameter(values))  # in place, for an optimizer that has it already
-        parameter.register_hook(_grad_reduction_hook(mpu.group(*spec.replica_axes), mpu.intra_stage.size))
+        parameter.register_hook(_grad_reduction_hook(spec, mpu))
         parameter.requires_grad_(requires_grad)  # the hook stays, for when it is unfrozen
     move_buffers(model, mpu.device, dtype)
     prepared = set(parameters.values())
@@ -87,9 +87,19 @@ def _initial_values(spec: ParamSpec, mpu: MPU, seed: int, dtype: torch.dtype) ->
     return replicas.all_reduce(values).wait() if from_first_rank else values
 
 
-def _grad_reduction_hook(replicas: Group, ranks: int) -> Callable[[Tensor], Tensor]:
+def _grad_reduction_hook(spec: ParamSpec, mpu: MPU) -> Callable[[Tensor], Tensor]:
     """The hook sees each backward's own gradient, before that is added to `.grad`, so accumulation works."""
-    return lambda grad: replicas.all_reduce((grad / ranks).contiguous()).wait()
+    replicas = mpu.group(*spec.replica_axes)
+    unpadded = spec.unpadded_index(mpu)
+
+    def reduce(grad: Tensor) -> Tensor:
+        if unpadded is not None:  # padding stays zero
+            masked = torch.zeros_like(grad)
+            masked[unpadded] = grad[unpadded]
+            grad = masked
+        return replicas.all_reduce((grad / mpu.intra_stage.size).contiguous()).wait()
+
+    return reduce
 
 
 def _new_parameter_check(prepared: set[nn.Parameter], *, recurse: bool) -> Callable[[nn.Module, object], None]:

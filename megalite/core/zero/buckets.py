@@ -173,6 +173,7 @@ class BucketEntry:
     spec: ParamSpec
     box: Box  # this rank's TP or EP shard of it
     offset: int
+    unpadded_index: tuple[slice, ...] | None  # within that shard; None if it has no padding
 
     @property
     def end(self) -> int:
@@ -215,7 +216,7 @@ class Bucket:
         self.entries: list[BucketEntry] = []
         offset = 0
         for spec in specs:
-            self.entries.append(BucketEntry(spec, spec.local_box(mpu), offset))
+            self.entries.append(BucketEntry(spec, spec.local_box(mpu), offset, spec.unpadded_index(mpu)))
             offset = self.entries[-1].end
         size = round_up(offset, ALIGNMENT * self.replicas.size)
         self.shard_range = _local_range(range(size), shard_group)

@@ -21,7 +21,10 @@ class GradReducer:
     The order of reductions depends on the schedule alone, never on which gradients happened to be written.
     """
 
-    def __init__(self, buckets_of: Mapping[Unit, Sequence[Bucket]], config: ParallelConfig, gemm: Gemm) -> None:
+    def __init__(
+        self, units: Sequence[Unit], buckets_of: Mapping[Unit, Sequence[Bucket]], config: ParallelConfig, gemm: Gemm
+    ) -> None:
+        self._units = units  # one that the model lists twice is here twice
         self.gemm = gemm
         self._overlap = config.overlap_grad_reduce
         self._buckets_of = buckets_of
@@ -38,7 +41,7 @@ class GradReducer:
         self._delayed: DelayedWgrads | None = None
 
     def zero_grad(self) -> None:
-        self._unfinished_writers = Counter(bucket for buckets in self._buckets_of.values() for bucket in buckets)
+        self._unfinished_writers = Counter(bucket for unit in self._units for bucket in self._buckets_of[unit])
         for bucket in self._buckets:
             bucket.grads.resident.zero_()
 
@@ -66,9 +69,12 @@ class GradReducer:
         main_grads = []
         addends = []
         for parameter, grad in zip(parameters, grads, strict=True):
-            if grad is not None:
-                main_grads.append(self.main_grad(parameter))
-                addends.append(grad)
+            if grad is None:
+                continue
+            main_grad = self.main_grad(parameter)
+            unpadded = self._location[parameter][1].unpadded_index  # padding stays zero
+            main_grads.append(main_grad if unpadded is None else main_grad[unpadded])
+            addends.append(grad if unpadded is None else grad[unpadded])
         if addends:
             torch._foreach_add_(main_grads, addends)
 

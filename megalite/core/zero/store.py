@@ -1,16 +1,17 @@
 """Gives parameters their storage: sorts them into buckets, and chooses each bucket's ZeRO stage and offload."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from megalite.config.parallel import ParallelConfig
 from megalite.core.kernels.gemm import Gemm
 from megalite.core.mpu import MPU
 from megalite.core.optimizer.update_rules import NOT_TRAINED, ParamGroup
-from megalite.core.sharding import LocalShard, ParamSpec, move_buffers, strip_padding
+from megalite.core.sharding import HOW_TO_INITIALIZE, LocalShard, ParamSpec, move_buffers, strip_padding
 from megalite.core.units import Unit, accumulation_dtype, unit_params, unit_specs
 from megalite.core.zero.buckets import Bucket, BucketPolicy
 from megalite.core.zero.grad_reduce import GradReducer
@@ -48,6 +49,8 @@ class ParameterStore:
             for module, attribute, spec in sites:
                 if not getattr(module, attribute).requires_grad:
                     raise UserError(f"{spec.name} is frozen, and megalite trains every parameter; make it a buffer")
+                if spec.values is None and not getattr(module, attribute).is_meta:
+                    raise UserError(f"{spec.name} was replaced by values that would be lost; {HOW_TO_INITIALIZE}")
 
         units_by_rank: list[list[Unit]] = [[] for _ in mpu.pp.ranks]
         for stage, rank in zip(stages, stage_ranks, strict=True):
@@ -64,7 +67,7 @@ class ParameterStore:
             move_buffers(unit, mpu.device, dtype)
             buckets_of[unit] = list(dict.fromkeys(self._bucket_of[spec] for spec in self._specs_of[unit]))
         self.param_gatherer = ParamGatherer(buckets_of, config)
-        self.grad_reducer = GradReducer(buckets_of, config, gemm or Gemm())
+        self.grad_reducer = GradReducer(self.units, buckets_of, config, gemm or Gemm())
 
     def _build_buckets(self, tied: set[ParamSpec], dtype: torch.dtype, config: ParallelConfig) -> list[Bucket]:
         mpu = self._mpu
@@ -112,6 +115,12 @@ class ParameterStore:
         """Yield the weights that a unit computes with. Under ZeRO-3 they exist only while it runs."""
         for spec in self._specs_of[unit]:
             yield from strip_padding(spec, spec.local_box(self._mpu), self._bucket_of[spec].parameters[spec].detach())
+
+    def trained_names(self, parameters: Collection[Tensor]) -> list[str]:
+        """Return the names of those of these parameters that need a gradient."""
+        wanted = set(parameters)
+        specs = dict.fromkeys(spec for unit in self.units for spec in self._specs_of[unit] if spec.kind != "statistic")
+        return [spec.name for spec in specs if self._bucket_of[spec].parameters[spec] in wanted]
 
     def copy_main_to_model(self) -> None:
         """Make the main weights, which the caller has changed, the ones that the units compute with."""
