@@ -70,11 +70,13 @@ class Prediction:
 
     @functools.cached_property
     def rank_times(self) -> list[RankTime]:
-        times = {
-            rank: time_rank(self.config, self.cluster, rank, pp_rank, self._model.hidden_bytes)
-            for rank, pp_rank in self._last_pp_rank.items()
-        }
-        return [times[rank] for rank in self._ranks]
+        p2p_bytes = [0] * len(self._ranks)
+        for earlier, later in itertools.pairwise(self.config.pipeline_shape.stage_ranks):
+            if earlier != later:
+                p2p_bytes[earlier] += self._model.hidden_bytes
+                p2p_bytes[later] += self._model.hidden_bytes  # the gradient
+        time_of = functools.cache(functools.partial(time_rank, self.config, self.cluster))
+        return list(map(time_of, self._ranks, p2p_bytes))
 
     @property
     def latency(self) -> float:

@@ -1,6 +1,5 @@
 """The time of a step, and what each rank sends in it: by the schedules' published bubbles, or by simulation."""
 
-import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -30,13 +29,11 @@ class StepTime(NamedTuple):
     traffic: dict[str, float]  # the most that any rank sends
 
 
-def time_rank(config: Config, cluster: Cluster, rank: PipelineRank, pp_rank: int, hidden_bytes: int) -> RankTime:
+def time_rank(config: Config, cluster: Cluster, rank: PipelineRank, p2p_bytes: int) -> RankTime:
+    """`p2p_bytes` are the hidden states and their gradients that the rank sends for a microbatch."""
     parallel = config.parallel
-    microbatch_traffic = Counter[str]()
+    microbatch_traffic = Counter(PP=p2p_bytes)
     stages = [_time_stage(stage, config, microbatch_traffic) for stage in rank.stages]
-    for sender, receiver in itertools.pairwise(config.pipeline_shape.stage_ranks):
-        if sender != receiver and pp_rank in (sender, receiver):  # it sends the hidden state, or its gradient
-            microbatch_traffic["PP"] += hidden_bytes
     traffic = Counter({axis: sent * config.microbatches for axis, sent in microbatch_traffic.items()})
 
     # These collectives come once a step.
