@@ -7,10 +7,10 @@ from typing import Any
 _TITLES = {
     "one": "One rank, against Hugging Face",
     "dropout": "The same, with dropout",
-    "dp": "2 data ranks, against DDP",
+    "dp": "2 DP ranks, against DDP",
     "zero3": "ZeRO-3, against FSDP2",
-    "tp": "2 tensor ranks, against torch's",
-    "pp": "2 pipeline ranks, against torch's",
+    "tp": "2 TP ranks, against torch's",
+    "pp": "2 PP ranks, against torch's",
 }
 _LEFT = 290  # pixels
 _WIDTH = 380

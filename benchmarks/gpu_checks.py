@@ -175,12 +175,12 @@ CHECKS = [
     Check("offload", verified, f"--bf16 {OFFLOAD}"),
     Check("attention with hashed dropout", verified, "--bf16 --deterministic-mode"),
     Check("fp32", verified, "--attention-dropout 0"),
-    Check("data ranks and experts", verified, f"{LLAMA} {OVERLAP} {EXPERTS} --expert-model-parallel-size 2", 2),
-    Check("tensor ranks", verified, f"--bf16 {TP}", 2),
-    Check("interleaved pipeline ranks", verified, f"--bf16 {PP} interleaved", 2),
-    Check("context ranks with ZeRO-3", verified, f"{LLAMA} {PACKED} --context-parallel-size 2 {OFFLOAD}", 2),
-    Check("a V of pipeline ranks", verified, f"--bf16 {PP} zb-v", 2),
-    Check("tensor, pipeline and data ranks", verified, f"--bf16 {TP} {PP} interleaved {OVERLAP}", 8),
+    Check("DP and EP", verified, f"{LLAMA} {OVERLAP} {EXPERTS} --expert-model-parallel-size 2", 2),
+    Check("TP", verified, f"--bf16 {TP}", 2),
+    Check("interleaved 1F1B", verified, f"--bf16 {PP} interleaved", 2),
+    Check("CP with ZeRO-3", verified, f"{LLAMA} {PACKED} --context-parallel-size 2 {OFFLOAD}", 2),
+    Check("ZB-V", verified, f"--bf16 {PP} zb-v", 2),
+    Check("TP, PP and DP", verified, f"--bf16 {TP} {PP} interleaved {OVERLAP}", 8),
 ]
 
 

@@ -60,6 +60,10 @@ class DataConfig(Section):
     def needs_eod(self) -> bool:
         return self.eod_mask_loss or self.reset_position_ids or self.reset_attention_mask
 
+    @property
+    def masks_documents(self) -> bool:
+        return self.reset_attention_mask or self.dataloader_inter_document_masking
+
     def notes_for_own_dataset(self) -> Iterator[str]:
         """Yield a line about the data flags that a script's dataset function replaces, if any was given."""
         given = [flag_name(name) for name in (*SOURCE_FIELDS, "split", "data_cache_path") if getattr(self, name)]

@@ -43,7 +43,7 @@ class Config:
     profiling: ProfilingConfig
     verify: VerifyConfig
     world_size: int
-    extra: tuple[tuple[str, Any], ...] = ()  # the script's own flags, as (dest, value)
+    script_flags: tuple[tuple[str, Any], ...] = ()  # the script's own flags, as (dest, value)
     flags_without_effect: tuple[str, ...] = ()  # as start-up prints them
     given: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # the fields that the command line set
     megatron_flags: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)  # given, and of no effect
@@ -118,7 +118,7 @@ class Config:
 
     def flags(self) -> dict[str, Any]:
         """Return the flags as a script sees them: its own hide ours of the same name."""
-        return self.builtin_flags() | dict(self.extra)
+        return self.builtin_flags() | dict(self.script_flags)
 
     def json_flags(self) -> dict[str, Any]:
         return as_json(self.flags())
@@ -128,23 +128,23 @@ class Config:
         return as_json(self.builtin_flags() | {"global_batch_size": self.global_batch_size})
 
     def stored_script_flags(self) -> dict[str, Any]:
-        return as_json(dict(self.extra))
+        return as_json(dict(self.script_flags))
 
     def with_flags(self, **values: Any) -> "Config":
         """Return a copy with other values, which are not validated. A name that a script also has means our flag."""
-        extra = dict(self.extra)
+        script_flags = dict(self.script_flags)
         changes: dict[str, dict[str, Any]] = defaultdict(dict)  # by section
         for name, value in values.items():
             if name in _SECTION_OF:
                 changes[_SECTION_OF[name]][name] = freeze(value)
-            elif name in extra:
-                extra[name] = value
+            elif name in script_flags:
+                script_flags[name] = value
             else:
                 raise KeyError(name)
         sections = {name: dataclasses.replace(getattr(self, name), **fields) for name, fields in changes.items()}
         world_size = values.get("world_size", self.world_size)
         return dataclasses.replace(
-            self, **sections, world_size=world_size, extra=tuple(extra.items()), flags_without_effect=()
+            self, **sections, world_size=world_size, script_flags=tuple(script_flags.items()), flags_without_effect=()
         )
 
 

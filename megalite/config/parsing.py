@@ -64,9 +64,9 @@ def parse_job(
     for name, option in parser.overridden.items():
         if name not in parsed.given:
             without_effect.append(f"megalite's {option} (the script's own flag overrides it)")
-    extra = tuple(parsed.script_values.items())
+    script_flags = tuple(parsed.script_values.items())
     return dataclasses.replace(
-        config, given=tuple(parsed.given), extra=extra, flags_without_effect=tuple(without_effect)
+        config, given=tuple(parsed.given), script_flags=script_flags, flags_without_effect=tuple(without_effect)
     )
 
 

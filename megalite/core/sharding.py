@@ -79,7 +79,8 @@ class ParamSpec:
         return Box((0,) * len(self.shape), self.shape)
 
     @property
-    def is_large(self) -> bool:
+    def is_matrix(self) -> bool:
+        """Whether it is a hidden weight or an embedding table: what ZeRO-2 and ZeRO-3 shard."""
         return self.kind in ("matrix", "embedding")
 
     @property

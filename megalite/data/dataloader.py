@@ -163,7 +163,7 @@ class Collator:
             loss_mask &= labels != self._pad
 
         arrays = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": positions}
-        if config.reset_attention_mask or config.dataloader_inter_document_masking:
+        if config.masks_documents:
             arrays["document_ids"] = starts_document.cumsum(axis=1)
             # cu_seqlens of this rank's samples. Computing them on the device would need a host sync.
             local_starts = np.split(starts_document, self._rows)[self._row]

@@ -70,7 +70,7 @@ class Setup(ModelSetup):
         )
         self.tokenizer = tokenizer
         derived = {"global_batch_size": config.global_batch_size, "ffn_hidden_size": config.model.ffn_size}
-        self.flags = argparse.Namespace(**config.builtin_flags() | derived | dict(config.extra))
+        self.flags = argparse.Namespace(**config.builtin_flags() | derived | dict(config.script_flags))
         self._given_flags = {name: getattr(self.flags, name) for name in config.builtin_flags()}
 
     def assigned_flags(self) -> list[str]:

@@ -69,7 +69,7 @@ def _describe_job(job: ResolvedJob, units: Sequence[Unit]) -> Iterator[str]:
     yield f"model: {sum(spec.box.numel for spec in specs):,} parameters in {config.compute.precision}"
     yield (
         f"batch: {config.global_batch_size:,} samples = {config.run.micro_batch_size} in a microbatch x "
-        f"{config.microbatches} microbatches x {config.data_parallel_size} data ranks = "
+        f"{config.microbatches} microbatches x {config.data_parallel_size} DP ranks = "
         f"{config.global_batch_size * seq_length:,} tokens"
     )
     ramp = config.batch_sizes

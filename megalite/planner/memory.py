@@ -1,4 +1,4 @@
-"""The peak memory of a pipeline rank during a step.
+"""The peak memory of a PP rank during a step.
 
 The peak comes within some action. It is what the microbatches in flight hold when that action starts, which follows
 from the schedule, plus the most that the action adds, which follows from its stage's units.

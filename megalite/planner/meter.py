@@ -187,7 +187,7 @@ class MeteredKernels(Kernels):
         self.gemm = Gemm(addmm_wgrad=not compute.no_gradient_accumulation_fusion)
         # With no mask but the causal one, SDPA's kernel is like flash-attn's.
         has_windows = any(getattr(spec.mixer, "window", None) for spec in config.model.layer_specs)
-        if compute.asks_for_flash_attn or not (has_windows or masks_documents(config)):
+        if compute.asks_for_flash_attn or not (has_windows or config.data.masks_documents):
             package = SimpleNamespace(flash_attn_func=self._flash_attn, flash_attn_varlen_func=self._flash_attn_varlen)
             self.flash_attn = cast(Any, package)
 
@@ -218,10 +218,6 @@ class MeteredKernels(Kernels):
             return None
         outputs = _CompiledFunction.apply(graph, self._meter, *leaves)
         return outputs[0] if graph.returns_tensor else outputs
-
-
-def masks_documents(config: Config) -> bool:
-    return config.data.reset_attention_mask or config.data.dataloader_inter_document_masking
 
 
 class MeteredSDPA(TorchFunctionMode):

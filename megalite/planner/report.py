@@ -70,7 +70,7 @@ def describe_memory(prediction: Prediction) -> str:
     memory = prediction.memory
     text = f"{memory.total / GIB:,.2f} GiB"
     if prediction.config.pipeline_shape.ranks > 1:
-        text += f" on pipeline rank {prediction.fullest_rank}"
+        text += f" on PP rank {prediction.fullest_rank}"
     kinds = [f"{kind} {size / GIB:,.2f}" for kind, size in memory._asdict().items() if size and kind != "host"]
     text += f" = {' + '.join(kinds)}"
     if memory.host:
@@ -79,7 +79,7 @@ def describe_memory(prediction: Prediction) -> str:
 
 
 def draw_timeline(prediction: Prediction) -> str:
-    """Return an SVG with a row for each pipeline rank, and a box for each action."""
+    """Return an SVG with a row for each PP rank, and a box for each action."""
     config = prediction.config
     pipeline = config.pipeline_shape
     groups = max(2, _MAX_BOXES_IN_ROW // (3 * pipeline.chunks * pipeline.ranks))  # two show the steady state

@@ -32,7 +32,6 @@ from megalite.planner.meter import (
     MeteredSDPA,
     Usage,
     bytes_of,
-    masks_documents,
 )
 
 
@@ -142,7 +141,7 @@ def _meta_batch(config: Config) -> dict[str, Tensor]:
     tokens = torch.empty(samples, config.data.seq_length, dtype=torch.int64, device=META)
     batch = {name: torch.empty_like(tokens) for name in ("tokens", "labels", "position_ids")}
     batch["loss_mask"] = torch.empty_like(tokens, dtype=torch.bool)
-    if masks_documents(config):
+    if config.data.masks_documents:
         batch["document_ids"] = torch.empty_like(tokens)
         batch["document_offsets"] = torch.empty(samples + 1, dtype=torch.int32, device=META)
     return batch

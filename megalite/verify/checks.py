@@ -66,9 +66,7 @@ class Fp64Check:
         """Return the kernels of the parallel run."""
         if self._parallel.trainer.objective.spans_data_ranks and self._world.index == 0:
             dp_size = self._config.data_parallel_size
-            print_line(
-                f"The objective spans data ranks, so one process takes the microbatches of all {dp_size} joined."
-            )
+            print_line(f"The objective spans DP ranks, so one process takes the microbatches of all {dp_size} joined.")
         steps = (f"Step {number + 1}" for number in range(self._config.train_iters))
         if self._check_initial_weights("At the start") and all(map(self._check_step, steps)):
             self._check_resharding("After the last step")

@@ -81,7 +81,7 @@ def test_the_gpu_check_says_that_it_checked_no_gpu(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["real_gpu"], report["finished"]) == (False, True)
     *checks, benchmark, profile = report["results"]
-    assert [check["name"] for check in checks if check["status"] != "ok"] == ["tensor, pipeline and data ranks"]
+    assert [check["name"] for check in checks if check["status"] != "ok"] == ["TP, PP and DP"]
     assert benchmark["benchmark"]["sides"]["megalite"]["tokens_per_second"] > 0
     assert "aten::mm" in [row["name"] for row in profile["profile"]["slowest"]]
     assert benchmark["kernels"] == profile["kernels"]

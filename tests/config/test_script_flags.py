@@ -95,7 +95,7 @@ def test_a_script_overrides_megatrons_other_flags_without_a_notice():
 
     config = parse("--mtp-num-layers 4 -e 5 6 --deepspeed", extra_flags=add)
     expected = {"mask_prob": 0.15, "mtp_num_layers": 4, "encoder_num_layers": ["5", "6"], "deepspeed": True}
-    assert dict(config.extra) == expected
+    assert dict(config.script_flags) == expected
     assert (config.model.num_layers, config.flags_without_effect) == (2, ())
     assert len(problems("--mtp-num-layers x --sede 1 --lr x", extra_flags=add)) == 3
 
@@ -103,7 +103,7 @@ def test_a_script_overrides_megatrons_other_flags_without_a_notice():
 @pytest.mark.parametrize(("name", "rest"), [("--optimizer", "soap"), ("--window-size", "4,0 --use-legacy-models")])
 def test_what_we_refuse_is_left_to_the_script_that_overrides_the_flag(name, rest):
     assert len(problems(f"{name} {rest}")) == 1
-    assert [value for _, value in parse(f"{name} {rest}", extra_flags=adding(name)).extra] == rest.split()[:1]
+    assert [value for _, value in parse(f"{name} {rest}", extra_flags=adding(name)).script_flags] == rest.split()[:1]
 
 
 def test_with_flags_changes_ours_and_the_scripts():
@@ -112,7 +112,7 @@ def test_with_flags_changes_ours_and_the_scripts():
         parser.add_argument("--seed", type=int, default=7)
 
     config = parse("", extra_flags=add).with_flags(width=3, seed=9, data_path=["a"], world_size=4)
-    assert dict(config.extra) == {"width": 3, "seed": 7}
+    assert dict(config.script_flags) == {"width": 3, "seed": 7}
     assert (config.run.seed, config.data.data_path, config.data_parallel_size) == (9, ("a",), 4)
     with pytest.raises(KeyError, match="height"):
         config.with_flags(height=1)

@@ -83,7 +83,7 @@ def test_bad_input_is_named(capsys, flags, message):
 def test_the_dry_run_gives_memory_by_kind_and_warns(capsys):
     layout = "--dry-run --pipeline-model-parallel-size 8"
     output = run(capsys, "pretrain", GPT3, layout)
-    assert re.search(r"memory: \S+ GiB on pipeline rank 0 = weights 5.26 \+ gradients 10.5. \+ optimizer 31.5", output)
+    assert re.search(r"memory: \S+ GiB on PP rank 0 = weights 5.26 \+ gradients 10.5. \+ optimizer 31.5", output)
     assert "will not fit" not in output
     assert "will not fit --gpu-type a100-40gb" in run(capsys, "pretrain", GPT3, layout, "--gpu-type a100-40gb")
 

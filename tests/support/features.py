@@ -53,8 +53,8 @@ FEATURES = [
     Feature("reshard", "checkpoint", ""),
 ]
 IN_WORDS = {
-    "dp2": "2 data ranks",
-    "dp3": "3 data ranks",
+    "dp2": "2 DP ranks",
+    "dp3": "3 DP ranks",
     "experts": "experts on every rank, with all router losses",
     "tied": "the default embedding",
     "loss-scale": "the dynamic scale of `--fp16`",

@@ -27,7 +27,7 @@ def test_a_dry_run_describes_gpt3_and_writes_nothing(capsys, tmp_path):
     parameters = 96 * (12 * 12288**2 + 13 * 12288) + (50257 + 2048 + 2) * 12288
     assert f"{parameters:,} parameters" in output
     assert "TP 8, PP 16, DP 8" in output
-    assert "1 in a microbatch x 192 microbatches x 8 data ranks = 3,145,728 tokens" in output
+    assert "1 in a microbatch x 192 microbatches x 8 DP ranks = 3,145,728 tokens" in output
     assert "epochs" in output
     assert list(tmp_path.iterdir()) == []
 

@@ -59,7 +59,7 @@ NOT_TRAINED = ParamGroup(_NoUpdate(), weight_decay=False, decoupled_lr=False)  #
 
 
 def param_group(config: OptimizerConfig, spec: ParamSpec) -> ParamGroup:
-    weight_decay = spec.is_large if spec.weight_decay is None else spec.weight_decay
+    weight_decay = spec.is_matrix if spec.weight_decay is None else spec.weight_decay
     return ParamGroup(update_rule(config), weight_decay, decoupled_lr=spec.kind == "embedding")
 
 

@@ -205,7 +205,7 @@ class Bucket:
     ) -> None:
         self.policy = policy
         self.param_group = param_group
-        self.is_large = specs[0].is_large
+        self.is_matrix = specs[0].is_matrix
         replica_axes = expand_axes(specs[0].replica_axes)
         shard_axes = replica_axes - {"dp_replicate"} if policy.zero_stage else frozenset()
         shard_group = mpu.zero_group(*shard_axes)

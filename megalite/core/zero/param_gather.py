@@ -65,7 +65,7 @@ class ParamGatherer:
     def _to_prefetch(self) -> list[Bucket]:
         # A unit with no matrices, such as a final norm, is too brief to hide an all-gather behind, and is not counted.
         uses = (self._buckets_of[unit] for unit in self._upcoming)
-        long_uses = (buckets for buckets in uses if any(bucket.is_large for bucket in buckets))
+        long_uses = (buckets for buckets in uses if any(bucket.is_matrix for bucket in buckets))
         next_uses = itertools.islice(long_uses, self._config.param_prefetch_depth)
         return list(itertools.chain.from_iterable(next_uses))
 

@@ -166,7 +166,7 @@ def bucket_contents(
             scope: object
             if spec in tied or users[spec] > 1:
                 scope = spec  # alone, so that all of its users shard it alike
-            elif spec.is_large:
+            elif spec.is_matrix:
                 scope = unit  # gathered and reduced with the unit's other matrices
             else:
                 scope = None  # all of the rank's biases and norms together
@@ -177,19 +177,19 @@ def bucket_contents(
 
 class BucketInfo(NamedTuple):
     numel: int
-    is_large: bool
+    is_matrix: bool
     tied: bool
 
     @classmethod
     def of(cls, specs: Sequence[ParamSpec], mpu: MPU, *, tied: bool) -> "BucketInfo":
-        return cls(sum(spec.local_box(mpu).numel for spec in specs), specs[0].is_large, tied)
+        return cls(sum(spec.local_box(mpu).numel for spec in specs), specs[0].is_matrix, tied)
 
 
 def choose_policies(buckets: Sequence[BucketInfo], config: ParallelConfig) -> list[BucketPolicy]:
     """Choose each bucket's ZeRO stage and offload. This is static, since the order of use is known."""
     everything = range(len(buckets))
-    large = [index for index in everything if buckets[index].is_large]
-    zero3 = _choose_fraction(buckets, large, config.shard_param_fraction) if config.sharding_stage == 3 else []
+    matrices = [index for index in everything if buckets[index].is_matrix]
+    zero3 = _choose_fraction(buckets, matrices, config.shard_param_fraction) if config.sharding_stage == 3 else []
     offload_params = _choose_fraction(buckets, zero3, config.param_offload_fraction)
     # Offloading 16-bit weights while their fp32 copies stayed on the device would save next to nothing.
     optimizer_fraction = config.optimizer_offload_fraction if config.optimizer_cpu_offload else 0
@@ -199,7 +199,7 @@ def choose_policies(buckets: Sequence[BucketInfo], config: ParallelConfig) -> li
     for index in everything:
         if index in zero3:
             zero_stage = 3
-        elif index in large:
+        elif index in matrices:
             zero_stage = min(config.sharding_stage, 2)
         else:  # all units read the bucket of biases and norms, so it stops at ZeRO-1
             zero_stage = min(config.sharding_stage, 1)
