@@ -41,9 +41,7 @@ def test_traffic_is_what_the_collectives_must_move():
     # A layer gathers and scatters twice each way, and gathers two inputs again; the embedding and head add four.
     assert predict(f"{MODEL} {TP8}", 8).time.traffic["TP"] == pytest.approx(32 * 84 * hidden * 7 / 8, rel=0.01)
     assert predict(f"{MODEL} --pipeline-model-parallel-size 4", 4).time.traffic["PP"] > 32 * 2 * hidden - 1
-    v_shaped = (
-        f"{MODEL} --pipeline-model-parallel-size 4 --pipeline-schedule zb-v --untie-embeddings-and-output-weights"
-    )
+    v_shaped = f"{MODEL} --pipeline-model-parallel-size 4 --pipeline-schedule zb-v"
     assert predict(v_shaped, 4).time.traffic["PP"] == 32 * 4 * hidden  # a middle rank's two stages send both ways
     moved = (8 * layer_weights + (51200 + 2048) * 4096) * 3 / 4
     assert predict(f"{MODEL} --zero-stage 1", 4).time.traffic == {"DP": pytest.approx(moved * (4 + 2), rel=0.01)}
