@@ -162,10 +162,13 @@ def mistakes(mpu):
         lambda: megalite.split_input(x[:63], mpu),
         lambda: megalite.ColumnParallelLinear(7, 10, mpu),
         lambda: megalite.parallelize(zeroed, mpu),
+        lambda: megalite.parallelize(filled, mpu),
         lambda: layer.load_state_dict(layer.state_dict(), assign=True) and layer(x),
     ]
     zeroed = megalite.ColumnParallelLinear(8, 10, mpu)
     nn.init.zeros_(zeroed.weight)
+    filled = megalite.ColumnParallelLinear(8, 10, mpu).double()
+    filled.weight.data.fill_(1)
     with pytest.raises(RuntimeError, match=r"an id is outside \[0, 10\)"):
         megalite.cross_entropy(logits, labels[:32] + 10, mpu, classes=10)
     return messages + [message(call) for call in calls]
@@ -181,6 +184,7 @@ def test_mistakes_raise_errors_that_name_the_fix():
         "should have 6 of the 12 classes, not 5",
         "2 ranks cannot share 63 rows",
         "a 2 x 2 grid does not divide 7 features",
+        "choose its start with the layer's std=",
         "choose its start with the layer's std=",
         "weight was added, replaced or copied after megalite.parallelize",
     ]

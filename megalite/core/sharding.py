@@ -106,6 +106,12 @@ class ParamSpec:
         return None if unpadded == local else unpadded.within(local)
 
 
+class _Placeholder(nn.Parameter):
+    """A declared parameter, until it gets storage. A write through `.data` counts in `_version`, like any other."""
+
+    data = property(Tensor.detach, Tensor.data.__set__)  # type: ignore[attr-defined]
+
+
 class ShardedModule(nn.Module):
     """A module that declares its parameters by spec. They start on the meta device, with no storage."""
 
@@ -117,7 +123,7 @@ class ShardedModule(nn.Module):
     def declare(self, attribute: str, spec: ParamSpec) -> nn.Parameter:
         """Return the parameter to assign to `attribute`. It has the shape of this rank's shard."""
         self.specs[attribute] = spec
-        return nn.Parameter(torch.empty(spec.local_box(self.mpu).shape, device="meta"))
+        return _Placeholder(torch.empty(spec.local_box(self.mpu).shape, device="meta"))
 
 
 class ParamSite(NamedTuple):

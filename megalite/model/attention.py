@@ -44,9 +44,8 @@ class DotProductAttention(nn.Module):
             raise UserError(f"DotProductAttention: {mpu.tp.size} TP ranks do not divide {heads} heads")
         self.local_heads = range(mpu.tp.index * heads // mpu.tp.size, (mpu.tp.index + 1) * heads // mpu.tp.size)
         self._setup = setup
-        self._dropout = dropout
-        masks = DropoutMasks(name, dropout, range(setup.seq_length), mpu.device, self.local_heads)
-        kernel = CausalAttention(setup.kernels, masks, window, softmax_scale)
+        self.masks = DropoutMasks(name, dropout, range(setup.seq_length), mpu.device, self.local_heads)
+        kernel = CausalAttention(setup.kernels, self.masks, window, softmax_scale)
         self._attention = kernel if mpu.cp.size == 1 else AllGatherKVAttention(kernel, mpu.cp)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
@@ -67,7 +66,7 @@ class DotProductAttention(nn.Module):
             context.kv_cache[self] = k, v
 
         mask = context.cached("attention mask", lambda: self._mask(context))
-        keys = dropout_keys(context, self._setup) if context.training and self._dropout else None
+        keys = dropout_keys(context, self._setup) if context.training and self.masks.probability else None
         out = self._attention(q, k, v, mask, keys)
         if value_size < q.shape[-1]:
             out = out[..., :value_size]

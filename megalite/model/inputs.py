@@ -65,21 +65,21 @@ class Dropout(nn.Module):
         if column_features is not None:
             width = math.ceil(column_features / setup.mpu.tp.size)
             columns = range(setup.mpu.tp.index * width, (setup.mpu.tp.index + 1) * width)
-        self._masks = DropoutMasks(name, probability, columns, setup.mpu.device)
-        self.scale = self._masks.scale
+        self.masks = DropoutMasks(name, probability, columns, setup.mpu.device)
+        self.scale = self.masks.scale
 
     def mask(self, context: Context) -> DropoutMask | None:
         """For a compiled function that fuses the dropout with its neighbours. None means that nothing is dropped."""
-        if not context.training or self._masks.probability == 0:
+        if not context.training or self.masks.probability == 0:
             return None
         keys = dropout_keys(context, self._setup).tokens.flatten()
-        return self._masks.mask(keys if self._has_all_tokens else self._activations.local_tokens(keys))
+        return self.masks.mask(keys if self._has_all_tokens else self._activations.local_tokens(keys))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         mask = self.mask(context)
         if mask and x.shape != (len(mask.tokens), len(mask.columns)):
             raise UserError(
-                f"Dropout {self._masks.name} takes {(len(mask.tokens), len(mask.columns))} on this rank, not "
+                f"Dropout {self.masks.name} takes {(len(mask.tokens), len(mask.columns))} on this rank, not "
                 f"{tuple(x.shape)}; after a column-parallel layer, give its outputs as column_features"
             )
         return pointwise.dropout(x, mask, self.scale)

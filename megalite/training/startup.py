@@ -3,7 +3,8 @@
 import gc
 import inspect
 import socket
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 
@@ -22,7 +23,9 @@ from megalite.core.mpu import MPU
 from megalite.core.pipeline.partition import describe_stages
 from megalite.core.units import Model, Objective, Unit
 from megalite.data.dataloader import JobData, open_data
-from megalite.errors import CorruptCheckpointError, Report, UserError
+from megalite.errors import CorruptCheckpointError, Report, UserError, some_of
+from megalite.model.attention import DotProductAttention
+from megalite.model.inputs import Dropout
 from megalite.model.setup import Setup
 from megalite.streams import print_line
 from megalite.training import restore
@@ -141,10 +144,23 @@ def build_model(setup: Setup, recipe: Recipe, seed: int) -> tuple[Model, Objecti
     objective = recipe.objective(setup, model)
     if not isinstance(objective, Objective):
         raise UserError("the objective function must return a megalite.Objective")
-    ignored = [flag_name(name) for name in setup.assigned_flags() if name != "untie_embeddings_and_output_weights"]
-    if ignored and setup.mpu.rank == 0:
-        print_line(f"warning: megalite does not follow assignments to setup.flags; give {' '.join(ignored)} in argv")
+    if setup.mpu.rank == 0:
+        for warning in _model_warnings(setup, [*model.units, objective]):
+            print_line(f"warning: {warning}")
     return model, objective
+
+
+def _model_warnings(setup: Setup, units: Sequence[Unit]) -> Iterator[str]:
+    ignored = [flag_name(name) for name in setup.assigned_flags() if name != "untie_embeddings_and_output_weights"]
+    if ignored:
+        yield f"megalite does not follow assignments to setup.flags; give {' '.join(ignored)} in argv"
+    dropouts = {
+        module for unit in units for module in unit.modules() if isinstance(module, Dropout | DotProductAttention)
+    }
+    uses = Counter(dropout.masks.name for dropout in dropouts if dropout.masks.probability)
+    repeated = sorted(name for name, count in uses.items() if count > 1)
+    if repeated:
+        yield f"dropout layers of one name have the same masks: {some_of(repeated)}; give each another name"
 
 
 def _check_sublayers(unit: Unit) -> None:

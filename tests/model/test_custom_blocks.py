@@ -213,6 +213,8 @@ def with_slips(setup):
     setup.flags.num_layers = 7
     model = megalite.gpt(setup)
     model.units[1].attention = TanhMLP(setup)
+    for block in model.units[1:3]:
+        block.dropout = megalite.Dropout("mine", 0.1, setup)
     return model
 
 
@@ -222,6 +224,7 @@ def test_changes_that_do_not_reach_the_model_get_warnings(gpt2):
     log = job.plus(recipe=Recipe(model=with_slips)).train()
     assert "did not use decoder.layers.0.attention.up.weight" in log
     assert "give --num-layers in argv" in log
+    assert "have the same masks: mine;" in log
 
 
 def rewrapped(setup):
