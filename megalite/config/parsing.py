@@ -1,4 +1,4 @@
-"""From the command line of a training job to a validated `Config`."""
+"""Parses the command line of a training job into a validated `Config`."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -69,7 +69,7 @@ class Dropout(nn.Module):
         self.scale = self.masks.scale
 
     def mask(self, context: Context) -> DropoutMask | None:
-        """For a compiled function that fuses the dropout with its neighbours. None means that nothing is dropped."""
+        """Return the mask, for a compiled function that fuses the dropout. None means that nothing is dropped."""
         if not context.training or self.masks.probability == 0:
             return None
         keys = dropout_keys(context, self._setup).tokens.flatten()

@@ -1,4 +1,4 @@
-"""From a job's flags to its memory and step time. Whatever several layouts have in common is cached."""
+"""Predicts a job's memory and step time from its flags. Whatever several layouts have in common is cached."""
 
 import functools
 import itertools

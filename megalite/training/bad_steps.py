@@ -42,7 +42,7 @@ def count_skipped_step(result: StepResult, progress: TrainState, config: Optimiz
 
 
 def describe_spike(norm: float, progress: TrainState, factor: float | None) -> str | None:
-    """For --skip-grad-norm-spikes. The running mean is checkpointed, so a resumed run skips the same steps."""
+    """Say how a norm stands out, if it does. The running mean is saved, so a resumed run skips the same steps."""
     mean = progress.mean_grad_norm
     if factor and progress.grad_norms_seen >= SPIKE_WINDOW and norm > factor * mean > 0:
         return f"its gradient norm, {norm:.4g}, is {norm / mean:.1f} times the recent mean"

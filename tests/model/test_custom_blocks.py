@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import megalite
 from examples.custom_block.pretrain_custom import gated_gpt
@@ -141,7 +142,7 @@ class Wrapper(megalite.Unit):
         self.inner = block
 
     def forward(self, hidden, context):
-        return self.inner(hidden, context)[0], None
+        return checkpoint(self.inner, hidden, context, use_reentrant=False)[0], None
 
 
 def with_wrapped_blocks(setup):
@@ -160,7 +161,7 @@ def wrapped_name(name):
 
 def test_a_wrapped_mixture_keeps_its_losses_metrics_and_expert_bias(gpt2):
     flags = f"{EVEN} {EXPERTS} {PP2} --moe-router-score-function sigmoid --moe-router-enable-expert-bias"
-    job = gpt2.plus(flags, recipe=Recipe(model=with_wrapped_blocks))
+    job = gpt2.plus(f"{flags} --recompute-granularity full", recipe=Recipe(model=with_wrapped_blocks))
     expected = job.reference(model=WrappedReference)
     for step in expected["steps"]:
         for kind in ("gradients", "weights"):

@@ -174,7 +174,7 @@ class Stage:
             )
         outputs, root_grads = zip(*roots, strict=True)
         grads = torch.autograd.grad(outputs, leaves, root_grads, allow_unused=True)  # None where the sink took it
-        context.aux_outputs.clear()  # those of a selective recomputation, which must not count twice
+        context.aux_outputs.clear()  # a selective recomputation added its own, which would keep their graph alive
         self._reducer.accumulate_grads(parameters, grads[: len(parameters)])
         return grads[len(parameters) :]
 

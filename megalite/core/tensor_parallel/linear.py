@@ -132,7 +132,7 @@ class _ParallelLinear(ShardedModule):
         return add_bias(self.without_bias(x, sink), self.bias)
 
     def without_bias(self, x: Tensor, sink: GradientSink | None) -> Tensor:
-        """For a caller that fuses the bias into its next kernel, like Megatron's `skip_bias_add`."""
+        """Leave the bias for the caller to fuse into its next kernel, like Megatron's `skip_bias_add`."""
         raise NotImplementedError
 
     def _choose_gemm(self, sink: GradientSink | None) -> Gemm:

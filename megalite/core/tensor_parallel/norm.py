@@ -78,7 +78,7 @@ class Norm(ShardedModule):
         self.bias = None if rms else self.declare("bias", bias_spec)
 
     def weights(self) -> pointwise.NormWeights:
-        """For a compiled function that fuses this norm with its neighbours, which it can unless it `communicates`."""
+        """Return what a compiled function needs to fuse this norm, which it can unless it `communicates`."""
         return pointwise.NormWeights(self.weight, self.bias, self.epsilon, self._zero_centered)
 
     def forward(self, x: Tensor) -> Tensor:
