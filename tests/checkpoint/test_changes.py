@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import megalite
+from megalite.checkpoint.compatibility import check_config
 from megalite.checkpoint.format import read_manifest
 from megalite.checkpoint.modifications import modifications
 from megalite.checkpoint.resume import find_resume_source, resolve_job
@@ -227,10 +228,10 @@ def resumable(gpt2, tmp_path_factory):
 def test_no_flag_that_is_not_declared_free_changes_unnoticed(resumable):
     assert [said_on_resume(job.config) for job in resumable] == [[], [], []]
     unnoticed = []
-    for topic_name, topic in SECTIONS.items():
-        for field in dataclasses.fields(topic):
-            kind = on_resume(topic, field)
-            if kind == "free" or (kind == "checked" and topic_name in ("data", "tokenizer")):  # these go by content
+    for section_name, section in SECTIONS.items():
+        for field in dataclasses.fields(section):
+            kind = on_resume(section, field)
+            if kind == "free" or (kind == "checked" and section_name in ("data", "tokenizer")):  # these go by content
                 continue
             values = [other_value(field, job.config.flags()[field.name]) for job in resumable]
             configs = [
@@ -252,3 +253,14 @@ def test_a_resume_lists_what_changed_and_nothing_else(resumable):
         "warning: --reset-attention-mask is off in the checkpoint, but on here",
     ]
     assert said_on_resume(job.plus("--finetune").config) == []
+
+
+def test_the_global_batch_that_megatron_stores_beside_a_schedule_is_not_compared(resumable):
+    config = resumable[0].without("--global-batch-size 12").plus("--step-batch-size-schedule '0:2 20:12'").config
+    run = find_resume_source(config.checkpoint).checkpoint.run
+    flags = config.stored_flags() | {"global_batch_size": config.run.micro_batch_size}
+    for origin, expected in [("megatron", []), ("megalite", ["warning: --global-batch-size was 2 in the checkpoint"])]:
+        lines = []
+        stored = dataclasses.replace(run, origin=origin, flags=flags)
+        check_config(config, None, run.vocab_size, stored, lines.append, resumes=True)
+        assert lines == expected
