@@ -236,20 +236,27 @@ class FlagParser(argparse.ArgumentParser):
     def __init__(
         self, prog: str, description: str, sections: Sequence[type], extra_flags: ExtraFlags | None = None
     ) -> None:
-        super().__init__(prog=prog, description=description, usage="%(prog)s FLAGS", allow_abbrev=False)
-        groups = {section: self.add_argument_group(section_title(section)) for section in sections}
+        usage = "%(prog)s FLAGS"
+        super().__init__(
+            prog=prog, description=description, usage=usage, allow_abbrev=False, conflict_handler="resolve"
+        )
+        for section in sections:
+            group = self.add_argument_group(section_title(section))
+            for field in dataclasses.fields(section):
+                group.add_argument(*option_strings(field), **_help_options(field))
+        our_actions = set(self._actions)
         if extra_flags:
-            extra_flags(self)
-        script_actions = self._actions[1:]  # the first is --help
+            extra_flags(self)  # last, since it may parse the command line or change a default of ours
+        script_actions = [action for action in self._actions if action not in our_actions]
         self.script_names = {name for action in script_actions for name in action.option_strings}
         self.script_dests = dict.fromkeys(action.dest for action in script_actions)
         self.fields: dict[str, Field] = {}  # ours, by each option string that the script has left to us
         self.overridden: dict[str, str] = {}  # the option string that the script overrides, by field name
-        for section, group in groups.items():
+        for section in sections:
             for field in dataclasses.fields(section):
-                self._add_field(group, field)
+                self._register_field(field)
 
-    def _add_field(self, group: argparse._ArgumentGroup, field: Field) -> None:
+    def _register_field(self, field: Field) -> None:
         taken = [name for name in option_strings(field) if name in self.script_names]
         names = [name for name in option_strings(field) if name not in self.script_names]
         if taken:
@@ -260,7 +267,6 @@ class FlagParser(argparse.ArgumentParser):
             else:
                 self.overridden[field.name] = names[0]
         if names:
-            group.add_argument(*names, **_help_options(field))
             self.fields |= dict.fromkeys(names, field)
         elif field.default is REQUIRED:
             raise UserError(f"the script's {taken[0]} overrides megalite's, which is required; rename the script's")
@@ -334,7 +340,7 @@ def _help_options(field: Field) -> dict[str, Any]:
     syntax = syntax_of(field)
     if syntax.count == 0:
         return options | {"action": "store_true"}
-    return options | {"nargs": syntax.count, "metavar": syntax.metavar}
+    return options | {"nargs": None if syntax.count == 1 else syntax.count, "metavar": syntax.metavar}
 
 
 def describe_missing(field_names: Sequence[str]) -> list[str]:

@@ -103,11 +103,10 @@ def _fill_in(values: dict[str, Any], unknown: Sequence[str]) -> Iterator[dict[st
 
 def _guess(field: dataclasses.Field, attempt: int) -> Any:
     syntax = syntax_of(field)
+    if attempt == 0 and field.default is not REQUIRED:  # the other guesses may all break the same rule
+        return field.default
     if syntax.count == 0:
         return True
-    has_own_format = not syntax.choices and (syntax.kind is str or syntax.count != 1)
-    if has_own_format and attempt == 0 and field.default is not REQUIRED:  # the other guesses may all be malformed
-        return field.default
     value = syntax.choices[attempt % len(syntax.choices)] if syntax.choices else syntax.kind(attempt + 1)
     return value if syntax.count == 1 else (value,)
 

@@ -193,3 +193,10 @@ def test_a_flag_error_does_not_wait_for_torch():
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (1, "False\n")
     assert "missing --num-layers, --hidden-size" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "flags", ["--param-offload-fraction x", "--start-weight-decay x", "--finetune 0", "--swiglu 0"]
+)
+def test_a_malformed_value_brings_no_complaint_about_a_value_that_was_not_given(flags):
+    assert len(problems(flags)) == 1

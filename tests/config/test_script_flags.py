@@ -116,3 +116,13 @@ def test_with_flags_changes_ours_and_the_scripts():
     assert (config.run.seed, config.data.data_path, config.data_parallel_size) == (9, ("a",), 4)
     with pytest.raises(KeyError, match="height"):
         config.with_flags(height=1)
+
+
+def test_a_script_finds_our_flags_in_the_parser():
+    def add(parser):
+        known, _ = parser.parse_known_args(["--hidden-size", "6"])
+        parser.add_argument("--width", type=int, default=4 * int(known.hidden_size))
+        next(action for action in parser._actions if action.dest == "weight_decay").default = 0.5
+
+    config = parse("", extra_flags=add)
+    assert (config.flags()["width"], config.optimizer.weight_decay) == (24, 0.5)
