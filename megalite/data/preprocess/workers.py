@@ -162,7 +162,10 @@ def parallel_map(
         yield from map(function, itertools.chain(first_tasks, tasks))
         return
     context = multiprocessing.get_context("spawn")  # a fork would inherit the locks that other threads hold
-    pool = ProcessPoolExecutor(num_workers, context, initializer=_init_worker, initargs=(function,))
+    try:
+        pool = ProcessPoolExecutor(len(first_tasks), context, initializer=_init_worker, initargs=(function,))
+    except OSError as error:
+        raise UserError(f"worker processes need a writable /dev/shm ({error.strerror}); or give --workers 1") from None
     try:
         # These tasks start the workers, which inherit the handler: only the parent answers Ctrl-C.
         with signal_handler(signal.SIG_IGN, signal.SIGINT):

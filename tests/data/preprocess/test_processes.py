@@ -1,5 +1,6 @@
 """The tools as separate processes: from any folder, interrupted, and losing a worker."""
 
+import errno
 import itertools
 import multiprocessing
 import os
@@ -85,3 +86,16 @@ def test_a_slow_task_holds_back_the_input():
     with closing(parallel_map(time.sleep, tasks, 2)) as results:
         next(results)
     assert next(taken) <= 2 * TASKS_PER_WORKER + 1
+
+
+def test_there_are_no_more_workers_than_tasks():
+    assert list(parallel_map(abs, iter([-1, -2]), 3_000_000_000)) == [1, 2]
+
+
+def test_without_shared_memory_the_error_names_a_fix(monkeypatch):
+    def no_semaphores(*arguments):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr("_multiprocessing.SemLock", no_semaphores)
+    with pytest.raises(UserError, match=r"/dev/shm \(Read-only file system\); or give --workers 1"):
+        list(parallel_map(abs, iter([-1, -2]), 2))
