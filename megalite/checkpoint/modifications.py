@@ -27,8 +27,8 @@ def mark_as_stock(built: Stock) -> Stock:
             vars(module)[_AS_BUILT] = _attributes(module)
     if isinstance(built, Model):
         vars(built)[_AS_BUILT] = _attributes(built)
-        for part in (built, *roots):  # a script may put the units in another `Model`
-            vars(part)[_AS_BUILT]["units"] = [unit.name for unit in roots]
+        for index, unit in enumerate(roots):  # on each unit, since a script may put them in another `Model`
+            vars(unit)[_AS_BUILT]["units"] = (index, len(roots))
     return built
 
 
@@ -39,10 +39,10 @@ def modifications(model: Model, objective: Objective) -> list[str]:
     is_plain_list = type(model) is Model and "prepare" not in vars(model)
     if _is_stock(model):
         found += _changed_attributes(model, "model")
-    if _is_stock(model) or (is_plain_list and stock_units):
-        names = [unit.name for unit in stock_units]
-        if names != vars(stock_units[0] if stock_units else model)[_AS_BUILT].get("units"):
-            found.append(f"GPT's units are {' '.join(map(str, names))}")
+    if _is_stock(model) or (is_plain_list and any(unit.is_layer for unit in stock_units)):
+        places = [vars(unit)[_AS_BUILT].get("units") for unit in stock_units]
+        if not places or places != [(index, len(places)) for index in range(len(places))]:
+            found.append(f"GPT's units are {' '.join(str(unit.name) for unit in stock_units)}")
     else:
         found.append(f"the model is {type(model).__name__}")
     for index, unit in enumerate(model.units):

@@ -67,6 +67,8 @@ def swap_blocks(gpt):
         (lambda gpt: setattr(gpt.units[2].mlp, "forward", abs), ["decoder.layers.1.mlp.forward is abs"]),
         (lambda gpt: gpt.units[-1].register_forward_hook(print), ["decoder has a forward hook"]),
         (lambda gpt: setattr(gpt, "prepare", print), ["model.prepare is print"]),
+        (lambda gpt: setattr(gpt.units[1], "name", "first"), ["first.name is 'first'"]),
+        (lambda gpt: gpt.units.pop(), ["GPT's units are embedding decoder.layers.0 decoder.layers.1 decoder.layers.2"]),
         (swap_blocks, ["GPT's units are embedding decoder.layers.1 decoder.layers.0 decoder.layers.2 decoder"]),
     ],
 )
@@ -75,6 +77,16 @@ def test_each_way_to_change_the_gpt_is_seen(gpt2, change, expected):
     gpt = megalite.gpt(setup)
     change(gpt)
     assert modifications(gpt, megalite.next_token_loss(setup, gpt)) == expected
+
+
+def test_a_model_that_borrows_only_the_final_norm_is_not_a_gpt(gpt2):
+    setup = Setup(gpt2.config, MPU(Layout(), 0, torch.device("cpu")), None, 97)
+    model = megalite.Model([Times(), megalite.gpt(setup).units[-1]])
+    assert modifications(model, MeanSquare()) == [
+        "the model is Model",
+        "unit 0 is Times",
+        "the objective is MeanSquare",
+    ]
 
 
 @pytest.fixture(scope="module")
