@@ -85,9 +85,11 @@ class NextTokenLoss(Objective):
     loss_name = "lm loss"
     cuts_sequences = True
 
-    def __init__(self, setup: ModelSetup, model: Model, *, untied: bool = False) -> None:
+    def __init__(self, setup: ModelSetup, model: Model, *, untied: bool | None = None) -> None:
         super().__init__()
         config = setup.model_config
+        if untied is None:
+            untied = config.untie_embeddings_and_output_weights
         self._mpu = setup.mpu
         self.output_layer = VocabParallelHead(
             setup.vocab_size,
@@ -97,7 +99,7 @@ class NextTokenLoss(Objective):
             std=config.init_method_std,
             align=config.make_vocab_size_divisible_by,
         )
-        if not (untied or config.untie_embeddings_and_output_weights):
+        if not untied:
             embedding = model.units[0]
             if not isinstance(embedding, Embedding):
                 raise UserError(

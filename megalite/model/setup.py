@@ -73,6 +73,7 @@ class Setup(ModelSetup):
         self.flags = argparse.Namespace(**config.builtin_flags() | derived | dict(config.script_flags))
         self._given_flags = {name: getattr(self.flags, name) for name in config.builtin_flags()}
 
-    def assigned_flags(self) -> list[str]:
-        """Return those of megalite's flags to which the script has assigned another value."""
-        return [name for name, value in self._given_flags.items() if getattr(self.flags, name, value) != value]
+    def assigned_flags(self) -> dict[str, Any]:
+        """Return those of megalite's flags to which the script has assigned another value, with that value."""
+        given = self._given_flags
+        return {name: value for name, value in vars(self.flags).items() if name in given and value != given[name]}

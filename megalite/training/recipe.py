@@ -21,6 +21,7 @@ def gpt(setup: Setup) -> Model:
     from megalite.checkpoint.modifications import mark_as_stock
     from megalite.model.gpt import build_gpt
 
+    setup.seed = setup.assigned_flags().get("seed", setup.seed)  # of the dropout masks, as in release 0.1
     return mark_as_stock(build_gpt(setup))
 
 
@@ -29,7 +30,7 @@ def next_token_loss(setup: Setup, model: Model) -> Objective:
     from megalite.checkpoint.modifications import mark_as_stock
     from megalite.model.gpt import NextTokenLoss
 
-    untied = "untie_embeddings_and_output_weights" in setup.assigned_flags()  # the one assignment that 0.1 followed
+    untied = setup.assigned_flags().get("untie_embeddings_and_output_weights")  # release 0.1 followed this assignment
     return mark_as_stock(NextTokenLoss(setup, model, untied=untied))
 
 

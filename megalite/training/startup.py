@@ -151,7 +151,10 @@ def build_model(setup: Setup, recipe: Recipe, seed: int) -> tuple[Model, Objecti
 
 
 def _model_warnings(setup: Setup, units: Sequence[Unit]) -> Iterator[str]:
-    ignored = [flag_name(name) for name in setup.assigned_flags() if name != "untie_embeddings_and_output_weights"]
+    assigned = setup.assigned_flags()
+    if "seed" in assigned:
+        yield "an assignment to setup.flags.seed changes only the dropout masks; --seed changes the whole run"
+    ignored = [flag_name(name) for name in assigned if name not in ("seed", "untie_embeddings_and_output_weights")]
     if ignored:
         yield f"megalite does not follow assignments to setup.flags; give {' '.join(ignored)} in argv"
     dropouts = {
