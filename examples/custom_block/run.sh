@@ -6,7 +6,7 @@ source examples/real_text.sh
 
 FLAGS=("${TEXT[@]}" --position-embedding-type rope --no-compile
     --num-layers 2 --hidden-size 48 --num-attention-heads 4 --seq-length 32
-    --micro-batch-size 8 --global-batch-size 16 --train-iters 60 --lr 1e-3 --log-interval 10 --eval-iters 2 "$@")
+    --micro-batch-size 8 --global-batch-size 16 --train-iters 200 --lr 5e-3 --log-interval 20 --eval-iters 2 "$@")
 
 python -m megalite verify examples/custom_block/pretrain_custom.py --world-size 8 "${FLAGS[@]}" \
     --tensor-model-parallel-size 2 --sequence-parallel --context-parallel-size 2 --pipeline-model-parallel-size 2

@@ -47,4 +47,4 @@ def test_the_2d_example_learns():
 def test_the_custom_block_example_passes_its_check_and_learns(real_text):
     output = run_example("custom_block/run.sh", real_text)
     assert "The layout is the same run" in output
-    assert logged(output, "lm loss")[60] < logged(output, "lm loss")[1] - 1
+    assert logged(output, "lm loss")[200] < logged(output, "lm loss")[1] - 1
