@@ -13,7 +13,7 @@ from megalite.config.job import Config
 from megalite.config.parsing import parse_job
 
 _RECIPES = Path(__file__).parents[1] / "examples/recipes"
-# Those of the tokenizers for which the recipes are written: GPT-2's, Llama 3's and Mixtral's.
+# Those of the tokenizers for which the recipes without --padded-vocab-size are written.
 _VOCABULARIES = {"GPT2BPETokenizer": 50257, "HuggingFaceTokenizer": 128256, "Llama2Tokenizer": 32000}
 
 _GPT_1536 = Shape(layers=8, hidden=1536, heads=12, vocabulary=50257, sequence=2048, micro_batch=2)
@@ -102,7 +102,7 @@ def _recipe(path: Path) -> Case:
         layers=model.num_layers,
         hidden=model.hidden_size,
         heads=model.num_attention_heads,
-        vocabulary=_VOCABULARIES[tokenizer],
+        vocabulary=model.padded_vocab_size or _VOCABULARIES[tokenizer],
         sequence=config.data.seq_length,
         micro_batch=config.run.micro_batch_size,
     )

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from megalite.core.context_parallel import split_sequence
     from megalite.core.mappings import all_gather, all_reduce, reduce_scatter
     from megalite.core.mpu import MPU
+    from megalite.core.optimizer.update_rules import MatrixRule, UpdateRule
     from megalite.core.sharding import ParamSpec, ShardedModule
     from megalite.core.tensor_parallel.embedding import VocabParallelEmbedding
     from megalite.core.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
@@ -42,6 +43,7 @@ _EXPORTS = {
     "core.context_parallel": "split_sequence",
     "core.mappings": "all_gather all_reduce reduce_scatter",
     "core.mpu": "MPU",
+    "core.optimizer.update_rules": "MatrixRule UpdateRule",
     "core.sharding": "ParamSpec ShardedModule",
     "core.tensor_parallel.embedding": "VocabParallelEmbedding",
     "core.tensor_parallel.linear": "ColumnParallelLinear RowParallelLinear",

@@ -50,7 +50,8 @@ class LanguageModel:
         context = Context(batch=batch, kv_cache=kv_cache)
         hidden: Any = None
         for unit in self._gpt.units:
-            hidden, _ = unit(hidden, context)
+            if not unit.is_mtp_layer:
+                hidden, _ = unit(hidden, context)
         return self._objective.output_layer.logits(hidden[-1:] if last else hidden)
 
 

@@ -1,4 +1,4 @@
-"""`megalite pretrain`, and the same for a script with a model, an objective or data of its own."""
+"""`megalite pretrain`, and the same for a script with a model, an objective, data or an optimizer of its own."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from megalite.errors import reported_errors
 from megalite.training.recipe import Recipe, gpt, next_token_loss
 
 if TYPE_CHECKING:
-    from megalite.training.recipe import DatasetFunction, ModelFunction, ObjectiveFunction
+    from megalite.training.recipe import DatasetFunction, ModelFunction, ObjectiveFunction, UpdateRuleFunction
 
 
 def pretrain(
@@ -24,6 +24,7 @@ def pretrain(
     model: ModelFunction = gpt,
     objective: ObjectiveFunction = next_token_loss,
     dataset: DatasetFunction | None = None,
+    update_rule: UpdateRuleFunction | None = None,
     extra_flags: ExtraFlags | None = None,
     argv: Sequence[str] | None = None,
 ) -> None:
@@ -35,7 +36,7 @@ def pretrain(
         if follows_local_rank_flag:
             without_effect = tuple(name for name in config.flags_without_effect if name not in LOCAL_RANK_FLAGS)
             config = dataclasses.replace(config, flags_without_effect=without_effect)
-        recipe = Recipe(model, objective, dataset)
+        recipe = Recipe(model, objective, dataset, update_rule)
 
         # Imports are late, so that --help and a wrong flag do not wait for torch, and an early signal is caught.
         if config.run.dry_run:

@@ -57,6 +57,23 @@ class Config:
         return self.pipeline.shape(self.parallel.pipeline_model_parallel_size, self.model.num_layers)
 
     @property
+    def shards_tokens(self) -> bool:
+        """Whether some layer gives each TP rank an equal share of a microbatch's tokens."""
+        has_replicated_linears = bool(self.model.num_experts) or self.model.multi_latent_attention
+        return self.parallel.activation_sharding == "sequence" or has_replicated_linears
+
+    @property
+    def embedding_ranks(self) -> tuple[int, ...]:
+        """The PP ranks that share the embedding, if multi-token prediction makes them other than the two ends."""
+        stage_ranks = self.pipeline_shape.stage_ranks
+        if len(stage_ranks) == 1 or not self.pipeline.mtp_before_last_stage:
+            return ()
+        ranks = {stage_ranks[0], stage_ranks[-2]}
+        if not self.model.untie_embeddings_and_output_weights:
+            ranks.add(stage_ranks[-1])
+        return tuple(sorted(ranks)) if len(ranks) > 1 else ()
+
+    @property
     def expert_grid(self) -> tuple[int, int]:
         """The EP size and the expert TP size. The latter defaults to the largest divisor of the TP size that fits."""
         parallel = self.parallel

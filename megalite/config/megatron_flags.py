@@ -51,6 +51,7 @@ class FlagTable:
         self.groups = [_parse_group(entry) for entry in data["no_effect"] + data["refused"]]
         self.rows = {flag.name: (flag, group) for group in self.groups for flag in group.flags + group.options}
         self.spellings: dict[str, str] = data["spellings"]
+        self.value_spellings: dict[str, str] = data["value_spellings"]
         self.forks = {name: advice for names, advice in data["forks"].items() for name in names.split()}
         self.values: dict[str, str] = {}  # advice, by "FLAG VALUE"
         for key, advice in data["values"].items():
@@ -112,7 +113,7 @@ def filter_megatron_flags(argv: Sequence[str], ours: Collection[str], scripts: C
     table = flag_table()
     result = FilteredFlags()
     declared = {*ours, *scripts}
-    arguments = _respell(split_arguments(argv), declared, result.problems)
+    arguments = _respell(split_arguments(argv), declared, scripts, result.problems)
     given = {argument.name: argument for argument in arguments if argument.name not in scripts}  # the last one counts
     refused = defaultdict(list)  # by reason
     for name, argument in given.items():
@@ -145,12 +146,18 @@ def filter_megatron_flags(argv: Sequence[str], ours: Collection[str], scripts: C
     return result
 
 
-def _respell(arguments: Sequence[Argument], declared: Collection[str], problems: list[str]) -> list[Argument]:
+def _respell(
+    arguments: Sequence[Argument], declared: Collection[str], scripts: Collection[str], problems: list[str]
+) -> list[Argument]:
     """Replace Megatron's other spellings by ours, and add to `problems` where two spellings of a flag disagree."""
     spellings = flag_table().spellings
+    value_spellings = flag_table().value_spellings
     last = {argument.name: argument for argument in arguments}
     result = []
     for argument in arguments:
+        if argument is last[argument.name] and argument.name not in scripts and str(argument) in value_spellings:
+            result += split_arguments(value_spellings[str(argument)].split())
+            continue
         if argument.name in declared or argument.name not in spellings:
             result.append(argument)
             continue
@@ -198,6 +205,8 @@ def megatron_differences(
     yield from _model_differences(config)
     yield from _router_loss_differences(config)
     yield from _data_differences(config)
+    if config.optimizer.uses_muon and config.parallel.tensor_model_parallel_size * config.expert_grid[1] > 1:
+        yield "Muon orthogonalizes whole matrices, also with --muon-tp-mode blockwise, the default of Megatron 0.16"
     if config.compute.fp8_format:
         yield "FP8 scales are rounded to powers of two, so that they depend less on the layout"
     for name in config.optimizer.dithered_moments:
@@ -227,6 +236,11 @@ def _model_differences(config: Config) -> Iterator[str]:
         yield "--rope-scaling-factor is honoured, where pretrain_gpt.py always uses 8; give 8 to keep Megatron's"
     if model.positions == "rope" and model.rotary_seq_len_interpolation_factor not in (None, 1) and not legacy:
         yield "--rotary-seq-len-interpolation-factor is honoured, as since Megatron 0.19; drop it to keep earlier ones'"
+    yarn_flags = [name for name in config.given if name.startswith("yarn_")]
+    if model.multi_latent_attention and model.uses_yarn and yarn_flags:
+        yield "the --yarn-* flags hold for latent attention too; drop them to keep Megatron's"
+    if model.swiglu and model.glu_linear_offset:
+        yield "--glu-linear-offset is honoured, which Megatron's fused SwiGLU ignores"
     if legacy and "--onnx-safe" in config.megatron_flags and model.activation == "gelu_tanh":
         yield "--onnx-safe does not make GELU exact, as it does in the legacy model; --no-bias-gelu-fusion does"
     if "--use-transformer-engine-op-fuser" in config.megatron_flags and model.activation == "gelu":

@@ -14,6 +14,8 @@ from megalite.config.flags import Requirement, Section, flag
 
 SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # Megatron's names for ZeRO 0 to 3
 DTYPES = ("fp32", "bf16")  # of gradients and moments
+# Megatron can recompute these alone. Here they are recomputed only with their MLP, MoE or block.
+KEPT_MODULES = ("layernorm", "moe_act", "mla_up_proj", "shared_experts")
 _MAX_LAYOUT_LENGTH = 100_000
 
 # The flags that turn every optional kernel off, and leave torch's plain operations.
@@ -31,7 +33,7 @@ PLAIN_KERNELS = {
 
 EXPERTS = Requirement("--num-experts", lambda c: c.model.num_experts)
 BF16 = Requirement("--bf16", lambda c: c.compute.bf16)
-ADAM = Requirement("--optimizer adam", lambda c: c.optimizer.optimizer == "adam")
+ADAM = Requirement("--optimizer adam or muon", lambda c: c.optimizer.uses_adam)
 _TP = Requirement("tensor parallelism", lambda c: c.parallel.tensor_model_parallel_size > 1)
 _TP_1D = Requirement("1d tensor parallelism", lambda c: c.parallel.activation_sharding == "sequence")
 _SP = Requirement("--sequence-parallel", lambda c: c.parallel.activation_sharding == "sequence")
@@ -42,7 +44,7 @@ _PREFETCH = Requirement(
     lambda c: c.parallel.sharding_stage == 3 or c.parallel.overlap_param_gather,
 )
 _OFFLOAD = Requirement("--optimizer-cpu-offload", lambda c: c.parallel.optimizer_cpu_offload)
-_NOT_FP64 = Requirement("a precision other than --fp64", lambda c: not c.compute.fp64)
+NOT_FP64 = Requirement("a precision other than --fp64", lambda c: not c.compute.fp64)
 _FP8 = Requirement("--fp8-format", lambda c: c.compute.fp8_format)
 _BF16_ENDS = Requirement("--first-last-layers-bf16", lambda c: c.compute.first_last_layers_bf16)
 _FLASH = Requirement("--attention-backend auto or flash", lambda c: c.compute.asks_for_flash_attn)
@@ -163,7 +165,7 @@ class ComputeConfig(Section):
     tf32: bool | None = flag(  # None if a script has its own --tf32
         False,
         "on a GPU, run fp32 matmuls in TF32, the routers' too",
-        needs=_NOT_FP64,
+        needs=NOT_FP64,
         resume="listed",
     )
     fp8_format: str | None = flag(
@@ -203,8 +205,8 @@ class ComputeConfig(Section):
     recompute_activations: bool = flag(False, "same as --recompute-granularity selective")
     recompute_modules: tuple[str, ...] = flag(
         ("core_attn",),
-        "modules that selective activation checkpointing recomputes",
-        choices=("core_attn", "mlp", "moe"),
+        "modules that selective activation checkpointing recomputes; only mlp and moe have an effect",
+        choices=("core_attn", "mlp", "moe", *KEPT_MODULES),
         needs=[
             Requirement("selective recomputation", lambda c: c.compute.recomputed_modules),
             Requirement("--num-experts", lambda c: c.model.num_experts or c.compute.recompute_modules != ("moe",)),
@@ -313,7 +315,9 @@ class PipelineConfig(Section):
     )
     account_for_loss_in_pipeline_split: bool = flag(False, "count the output head as a layer")
     balance_pipeline_stages: bool = flag(False, "count the output head as the layers that it equals in FLOPs")
-    pipeline_model_parallel_layout: str | None = flag(None, "each stage's layers, as in Et*3|(tt|)*6,tL")
+    pipeline_model_parallel_layout: str | None = flag(
+        None, "each stage's layers, as in Et*3|(tt|)*6,tmL; m is an MTP layer"
+    )
 
     def shape(self, ranks: int, layers: int) -> Pipeline:
         if ranks == 1:
@@ -334,8 +338,14 @@ class PipelineConfig(Section):
         if len(pipeline.stage_ranks) == 1:
             return [layers]
         if self.pipeline_model_parallel_layout:
-            return _parse_layout(self.pipeline_model_parallel_layout)
+            return [stage.count("t") for stage in _parse_layout(self.pipeline_model_parallel_layout)]
         return list(_assign_layers(self, pipeline, layers, head_in_layers))
+
+    @property
+    def mtp_before_last_stage(self) -> bool:
+        """Whether the layout puts multi-token prediction on the stage before the last, and only the head on that."""
+        stages = _parse_layout(self.pipeline_model_parallel_layout or "")
+        return len(stages) > 1 and "m" in stages[-2]
 
     def _counted_layers(self, layers: int) -> int:
         """Return `layers`, plus the embedding and the head where the flags count them as layers."""
@@ -346,7 +356,10 @@ class PipelineConfig(Section):
         layout = self.pipeline_model_parallel_layout
         if layout is not None:
             if not _parse_layout(layout):
-                yield "--pipeline-model-parallel-layout: expected E, a t for each layer, and L, with | between stages"
+                yield (
+                    "--pipeline-model-parallel-layout: expected E, a t for each layer, any m on one of the last two "
+                    "stages, and L, with | between stages"
+                )
             end_counts = (self.decoder_first_pipeline_num_layers, self.decoder_last_pipeline_num_layers)
             if end_counts != (None, None) or self._counted_layers(0) or self.balance_pipeline_stages:
                 yield "--pipeline-model-parallel-layout places every layer; drop the other flags that assign layers"
@@ -357,7 +370,7 @@ class PipelineConfig(Section):
                 "and --pipeline-model-parallel-layout"
             )
 
-    def fit_problems(self, ranks: int, layers: int) -> Iterator[str]:
+    def fit_problems(self, ranks: int, layers: int, mtp_layers: int = 0) -> Iterator[str]:
         """Yield the reasons why these flags do not fit the PP size and the number of layers."""
         if ranks == 1 or any(self.problems()):
             return
@@ -366,6 +379,7 @@ class PipelineConfig(Section):
         pp_flag = f"--pipeline-model-parallel-size {ranks}"
         per_stage = self.num_layers_per_virtual_pipeline_stage
         fixed_chunks = PIPELINE_SCHEDULES[self.pipeline_schedule].chunks if self.pipeline_schedule else None
+        placed_mtp_layers = "".join(_parse_layout(self.pipeline_model_parallel_layout or "")).count("m")
         if per_stage and self._counted_layers(layers) % (ranks * per_stage):
             yield (
                 f"{pp_flag} x --num-layers-per-virtual-pipeline-stage {per_stage} does not divide "
@@ -383,7 +397,9 @@ class PipelineConfig(Section):
             if self.pipeline_model_parallel_layout:
                 cause = "--pipeline-model-parallel-layout places"
             yield f"{cause} {'more' if sum(counts) > layers else 'fewer'} layers than --num-layers {layers}"
-        elif 0 in counts[1:-1]:
+        elif placed_mtp_layers not in (0, mtp_layers):
+            yield f"--pipeline-model-parallel-layout has {placed_mtp_layers} m, but --mtp-num-layers is {mtp_layers}"
+        elif 0 in counts[1 : -2 if self.mtp_before_last_stage else -1]:
             yield f"{pp_flag} ({pipeline}) leaves a stage empty with --num-layers {layers}"
         if pipeline.schedule == "interleaved" and pipeline.group and pipeline.group < ranks:
             yield f"--microbatch-group-size-per-virtual-pipeline-stage must be at least {pp_flag}"
@@ -438,8 +454,8 @@ def _assign_layers(config: PipelineConfig, pipeline: Pipeline, layers: int, head
     return tuple(counts)
 
 
-def _parse_layout(text: str) -> list[int]:
-    """Return the number of layers on each stage, or [] for a bad layout. `*N` repeats a letter or a bracketed part."""
+def _parse_layout(text: str) -> list[str]:
+    """Return the letters of each stage, or [] for a bad layout. `*N` repeats a letter or a bracketed part."""
     text = re.sub(r"[,\s]", "", text)
     while match := re.search(r"(?:\(([^()]*)\)|([^()*\d]))\*(\d{1,4})(?!\d)", text):
         bracketed, letter, repeats = match.groups(default="")
@@ -447,4 +463,4 @@ def _parse_layout(text: str) -> list[int]:
         if len(text) + len(repeated) * int(repeats) > _MAX_LAYOUT_LENGTH:
             return []
         text = text[: match.start()] + repeated * int(repeats) + text[match.end() :]
-    return [stage.count("t") for stage in text.split("|")] if re.fullmatch(r"E[t|]*L", text) else []
+    return text.split("|") if re.fullmatch(r"E[t|]*(m+\|?)?L", text) else []

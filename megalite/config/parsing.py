@@ -20,6 +20,7 @@ from megalite.config.flags import (
 )
 from megalite.config.job import FIELDS, SECTIONS, Config
 from megalite.config.megatron_flags import filter_megatron_flags, flag_table
+from megalite.config.parallel import KEPT_MODULES
 from megalite.config.rules import job_problems, unmet_requirements
 from megalite.errors import UserError
 
@@ -61,6 +62,11 @@ def parse_job(
     without_effect = list(ignored.values())
     for name, requirement in unmet_requirements(config, parsed.given.keys() - stored.keys()).items():
         without_effect.append(f"{flag_name(name)} (needs {requirement})")
+    kept_modules = [name for name in config.compute.recomputed_modules if name in KEPT_MODULES]
+    if kept_modules:
+        without_effect.append(
+            f"--recompute-modules {' '.join(kept_modules)} (mlp, moe or full recomputation saves memory)"
+        )
     for name, option in parser.overridden.items():
         if name not in parsed.given:
             without_effect.append(f"megalite's {option} (the script's own flag overrides it)")

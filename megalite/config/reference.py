@@ -36,7 +36,8 @@ def _honoured() -> Iterator[str]:
         yield f"### {section_title(section)}"
         yield _table(("Flag", "Default", "Meaning"), map(_field_row, dataclasses.fields(section)))
     yield "### Other spellings"
-    yield _table(("Flag", "Read as"), ((f"`{name}`", f"`{ours}`") for name, ours in flag_table().spellings.items()))
+    spellings = flag_table().spellings | flag_table().value_spellings
+    yield _table(("Flag", "Read as"), ((f"`{name}`", f"`{ours}`") for name, ours in spellings.items()))
 
 
 def _field_row(field: dataclasses.Field) -> tuple[str, str, str]:
@@ -88,7 +89,7 @@ def _advice(advice: Mapping[str, str]) -> str:
 
 
 def _sentence(text: str) -> str:
-    return (text if text.startswith(("megalite", "muP")) else text[0].upper() + text[1:]) + "."
+    return (text if text.startswith("megalite") else text[0].upper() + text[1:]) + "."
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -30,7 +30,8 @@ def layout_problems(config: Config) -> Iterator[str]:
     """Yield the reasons why the parallel sizes do not fit the model, the batch or the world size."""
     yield from _tensor_parallel_problems(config)
     yield from _sequence_problems(config)
-    yield from config.pipeline.fit_problems(config.parallel.pipeline_model_parallel_size, config.model.num_layers)
+    pp = config.parallel.pipeline_model_parallel_size
+    yield from config.pipeline.fit_problems(pp, config.model.num_layers, config.model.mtp_num_layers)
     yield from _expert_parallel_problems(config)
     yield from _data_parallel_problems(config)
 
@@ -47,8 +48,12 @@ def _tensor_parallel_problems(config: Config) -> Iterator[str]:
         sharded.append(("--num-query-groups", model.kv_heads, columns))
     if model.num_experts and model.moe_shared_expert_intermediate_size:
         sharded.append(("--moe-shared-expert-intermediate-size", model.moe_shared_expert_intermediate_size, columns))
-    if parallel.activation_sharding == "sequence" or model.num_experts:
-        name = "--sequence-parallel's" if parallel.activation_sharding == "sequence" else "the router's"
+    if model.mtp_num_layers:
+        sharded.append(("--mtp-num-layers' 2 x --hidden-size =", 2 * model.hidden_size, columns))
+    if config.shards_tokens:
+        name = "the router's" if model.num_experts else "latent attention's"
+        if parallel.activation_sharding == "sequence":
+            name = "--sequence-parallel's"
         name += " --micro-batch-size x --seq-length"
         if parallel.context_parallel_size > 1:
             name += " / --context-parallel-size"
@@ -57,6 +62,9 @@ def _tensor_parallel_problems(config: Config) -> Iterator[str]:
     if parallel.activation_sharding == "hidden":
         sharded.append(("--hidden-size", model.hidden_size, math.lcm(rows, columns)))
         sharded.append(("--micro-batch-size", config.run.micro_batch_size, rows))
+        if model.multi_latent_attention:
+            sharded.append(("--kv-lora-rank", model.kv_lora_rank, math.lcm(rows, columns)))
+            sharded.append(("--q-lora-rank", model.q_lora_rank or 0, math.lcm(rows, columns)))
 
     for name, size, shards in sharded:
         if size % shards:
@@ -72,6 +80,8 @@ def _sequence_problems(config: Config) -> Iterator[str]:
     max_length = config.model.max_position_embeddings
     if cp > 1 and length % (2 * cp):
         yield f"--context-parallel-size {cp} makes {2 * cp} zigzag chunks, which does not divide --seq-length {length}"
+    if config.model.mtp_num_layers >= length:
+        yield f"--mtp-num-layers {config.model.mtp_num_layers} leaves no token of --seq-length {length} to predict"
     if max_length and length > max_length:
         yield f"--seq-length {length} is above --max-position-embeddings {max_length}"
 

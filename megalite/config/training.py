@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megalite.config.flags import REQUIRED, Requirement, Section, flag, flag_name
-from megalite.config.parallel import ADAM, BF16, DTYPES
+from megalite.config.parallel import ADAM, BF16, DTYPES, NOT_FP64
 
 _DRY_RUN = Requirement("--dry-run", lambda c: c.run.dry_run)
 _SIGNAL_HANDLER = Requirement("--exit-signal-handler", lambda c: c.run.exit_signal_handler)
 _SGD = Requirement("--optimizer sgd", lambda c: c.optimizer.optimizer == "sgd")
+_MUON = Requirement("--optimizer muon", lambda c: c.optimizer.uses_muon)
 _CONSTANT_DECAY = Requirement("a constant weight decay", lambda c: c.optimizer.weight_decay_incr_style == "constant")
 _SCALER = Requirement("the dynamic loss scale of --fp16", lambda c: c.compute.fp16 and c.optimizer.loss_scale is None)
 _DECOUPLED_LR = Requirement("--decoupled-lr", lambda c: c.schedule.decoupled_lr is not None)
@@ -82,7 +83,9 @@ class RunConfig(Section):
 class OptimizerConfig(Section):
     """Optimizer."""
 
-    optimizer: str = flag("adam", "adam is AdamW", choices=("adam", "sgd"))
+    optimizer: str = flag(
+        "adam", "adam is AdamW; muon leaves vectors and the vocabulary to AdamW", choices=("adam", "sgd", "muon")
+    )
     weight_decay: float = flag(0.01, "biases and norms have none", at_least=0, needs=_CONSTANT_DECAY, resume="checked")
     weight_decay_incr_style: str = flag(
         "constant", "schedule of the weight decay", choices=("constant", "linear", "cosine"), resume="checked"
@@ -98,6 +101,31 @@ class OptimizerConfig(Section):
     exp_avg_dtype: str = flag("fp32", "precision in which Adam's first moment is kept", choices=DTYPES, needs=ADAM)
     exp_avg_sq_dtype: str = flag("fp32", "precision in which its second moment is kept", choices=DTYPES, needs=ADAM)
     sgd_momentum: float = flag(0.9, "momentum of SGD", at_least=0, below=1, needs=_SGD)
+    muon_momentum: float = flag(0.9, "momentum of Muon", at_least=0, below=1, needs=_MUON)
+    muon_nesterov: bool = flag(False, "Nesterov's form of that momentum", aliases=("--muon-use-nesterov",), needs=_MUON)
+    muon_num_ns_steps: int = flag(5, "Newton-Schulz steps", at_least=1, needs=_MUON)
+    muon_coefficient_type: str = flag(
+        "quintic",
+        "polynomials of those steps",
+        choices=("quintic", "simple", "polar_express", "deepseekv4", "cans", "aol", "cubic5"),
+        needs=_MUON,
+    )
+    muon_fp32_matmul_prec: str = flag(
+        "medium",
+        "precision of those steps: bf16, TF32 or fp32",
+        choices=("medium", "high", "highest"),
+        needs=[_MUON, NOT_FP64],
+    )
+    muon_scale_mode: str = flag(
+        "spectral",
+        "multiply an update by the square root of max(out, in), of out / in, or of max(1, out / in)",
+        choices=("spectral", "unit_rms_norm", "shape_scaling"),
+        needs=_MUON,
+    )
+    muon_extra_scale_factor: float = flag(
+        1.0, "a further factor; 0.2 with spectral gives about AdamW's update size", above=0, needs=_MUON
+    )
+    muon_no_split_qkv: bool = flag(False, "orthogonalize QKV as one matrix, and not as three", needs=_MUON)
     clip_grad: float = flag(1.0, "clip the global gradient norm to this; 0 turns clipping off", at_least=0)
     loss_scale: float | None = flag(None, "static loss scale, instead of the dynamic one of --fp16", above=0)
     initial_loss_scale: float = flag(2.0**32, "first dynamic loss scale", above=0, needs=_SCALER, resume="free")
@@ -108,12 +136,20 @@ class OptimizerConfig(Section):
     max_consecutive_skipped_steps: int = flag(100, "stop if more are skipped in a row", at_least=0, resume="free")
 
     @property
+    def uses_muon(self) -> bool:
+        return self.optimizer == "muon"
+
+    @property
+    def uses_adam(self) -> bool:
+        return self.optimizer == "adam" or self.uses_muon
+
+    @property
     def bf16_moments(self) -> dict[str, float]:
         """The beta of each of Adam's moments that is kept in bf16, by the state's name."""
         betas = {}
-        if self.optimizer == "adam" and self.exp_avg_dtype == "bf16":
+        if self.uses_adam and self.exp_avg_dtype == "bf16":
             betas["exp_avg"] = self.adam_beta1
-        if self.optimizer == "adam" and self.exp_avg_sq_dtype == "bf16":
+        if self.uses_adam and self.exp_avg_sq_dtype == "bf16":
             betas["exp_avg_sq"] = self.adam_beta2
         return betas
 
@@ -127,6 +163,8 @@ class OptimizerConfig(Section):
             yield "--start-weight-decay and --end-weight-decay need --weight-decay-incr-style linear or cosine"
         if self.weight_decay_incr_style != "constant" and None in ends:
             yield "--weight-decay-incr-style needs --start-weight-decay and --end-weight-decay"
+        if self.uses_muon and self.muon_coefficient_type == "cubic5" and self.muon_num_ns_steps != 5:
+            yield "--muon-coefficient-type cubic5 needs --muon-num-ns-steps 5"
         if self.min_loss_scale > self.initial_loss_scale:
             yield f"--min-loss-scale {self.min_loss_scale} is above --initial-loss-scale {self.initial_loss_scale}"
 

@@ -42,7 +42,13 @@ class AllGatherKVAttention:
         self._chunk_indices: dict[int, Tensor] = {}  # by batch size
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, dropout_keys: DropoutKeys | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: AttentionMask,
+        dropout_keys: DropoutKeys | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         cp = self._cp
         batch_size = q.shape[0]
@@ -51,9 +57,9 @@ class AllGatherKVAttention:
         ranges = tuple(range(chunk * chunk_size, (chunk + 1) * chunk_size) for chunk in own_chunks)
         if batch_size not in self._chunk_indices:
             self._chunk_indices[batch_size] = _visible_chunk_indices(own_chunks, batch_size, cp)
-        kernel = self._attention.kernel_for(q, mask, dropout_keys, ranges)
+        kernel = self._attention.kernel_for(q, mask, dropout_keys, ranges, sinks=sinks is not None)
         call = _Call(self._attention, kernel, mask, dropout_keys, ranges, cp, self._chunk_indices[batch_size])
-        return _OverlappedAttention.apply(q, k, v, call)
+        return _OverlappedAttention.apply(q, k, v, sinks, call)
 
 
 def _visible_chunk_indices(own_chunks: tuple[int, int], batch_size: int, cp: Group) -> Tensor:
@@ -91,12 +97,12 @@ class _Call(NamedTuple):
         chunks = kernel_input(self.kernel, gathered, heads).unflatten(0, (-1, len(self.ranges[0])))
         return torch.index_select(chunks, 0, self.chunk_indices, out=out)
 
-    def attend(self, q: Tensor, chunks: Tensor, first_head: int) -> list[Tensor]:
+    def attend(self, q: Tensor, chunks: Tensor, sinks: Tensor | None, first_head: int) -> list[Tensor]:
         """Return the kernel's outputs: one for both ranges of queries if it takes `cu_seqlens`, or one for each."""
         k, v = chunks.view(2, q.shape[0], -1, *chunks.shape[2:]).unbind()
         attend = self.attention.attend
         if self.kernel in FLASH_KERNELS:
-            return [attend(self.kernel, q, k, v, self.mask, self.dropout_keys, self.ranges, first_head)]
+            return [attend(self.kernel, q, k, v, self.mask, self.dropout_keys, self.ranges, first_head, sinks)]
         key_counts = [queries.stop for queries in self.ranges]
         by_range = zip(q.chunk(2, dim=1), k.split(key_counts, dim=1), v.split(key_counts, dim=1), strict=True)
         outputs = []
@@ -104,7 +110,7 @@ class _Call(NamedTuple):
             keys = self.dropout_keys
             half_keys = keys and DropoutKeys(keys.tokens.chunk(2, dim=1)[half], keys.microbatch)
             ranges = (self.ranges[half],)
-            outputs.append(attend(self.kernel, half_q, half_k, half_v, self.mask, half_keys, ranges, first_head))
+            outputs.append(attend(self.kernel, half_q, half_k, half_v, self.mask, half_keys, ranges, first_head, sinks))
         return outputs
 
 
@@ -114,10 +120,11 @@ def _head_groups(kv_heads: int) -> int:
 
 
 class _GroupGraph(NamedTuple):
-    """The autograd graph of one group's attention, from the leaves `q` and `gathered` to `outputs`."""
+    """The autograd graph of one group's attention, from the leaves `q`, `gathered` and `sinks` to `outputs`."""
 
     q: Tensor
     gathered: Tensor
+    sinks: Tensor | None
     chunks: Tensor
     outputs: list[Tensor]
 
@@ -129,18 +136,19 @@ class _OverlappedAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _Call) -> Tensor:
         graphs = []
         heads = q.shape[2] // _head_groups(k.shape[2])
         for index, gathered in enumerate(call.all_gather(k, v)):
             group_q = q.detach().narrow(2, index * heads, heads).requires_grad_()
+            group_sinks = None if sinks is None else sinks.detach().narrow(0, index * heads, heads).requires_grad_()
             gathered = gathered.detach().requires_grad_()
             with torch.enable_grad():
                 chunks = call.visible_chunks(gathered, heads)
                 _free(gathered)
-                outputs = call.attend(group_q, chunks, index * heads)
+                outputs = call.attend(group_q, chunks, group_sinks, index * heads)
                 _free(chunks)
-            graphs.append(_GroupGraph(group_q, gathered, chunks, outputs))
+            graphs.append(_GroupGraph(group_q, gathered, group_sinks, chunks, outputs))
 
         out = _joined([_joined(graph.outputs, dim=1) for graph in graphs], dim=2).detach()
         # The next layer saves the joined output, so the kernels' own outputs can be made again from that.
@@ -154,11 +162,12 @@ class _OverlappedAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         k, v, out = ctx.saved_tensors
         call: _Call = ctx.call
         groups = len(ctx.graphs)
         q_grads = []
+        sink_grads: list[Tensor] = []
         reductions = []
         by_group = zip(call.all_gather(k, v), out.chunk(groups, dim=2), grad.chunk(groups, dim=2), strict=True)
         for gathered, group_out, group_grad in by_group:
@@ -169,13 +178,15 @@ class _OverlappedAttention(torch.autograd.Function):
                 if not output.untyped_storage().nbytes():
                     _reallocated(output).copy_(values)
             output_grads = group_grad.chunk(len(graph.outputs), dim=1)
-            q_grad, gathered_grad = torch.autograd.grad(graph.outputs, (graph.q, graph.gathered), output_grads)
+            leaves = [x for x in (graph.q, graph.gathered, graph.sinks) if x is not None]
+            q_grad, gathered_grad, *sink_grad = torch.autograd.grad(graph.outputs, leaves, output_grads)
+            sink_grads += sink_grad
             q_grads.append(q_grad)
             reductions.append(call.cp.reduce_scatter(gathered_grad))
         q_grad = _joined(q_grads, dim=2)
         kv_grad = _joined([reduction.wait() for reduction in reductions], dim=1)
         k_grad, v_grad = kv_grad.view(2, *k.shape).unbind()
-        return q_grad, k_grad, v_grad, None
+        return q_grad, k_grad, v_grad, _joined(sink_grads, dim=0) if sink_grads else None, None
 
 
 def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:

@@ -36,6 +36,7 @@ class Layout:
     # Between layers, activations are replicated over "tp" (plain TP), sharded by tokens (SP), or by features (2D).
     activation_sharding: Literal["replicated", "sequence", "hidden"] = "replicated"
     tp_overlap: bool = False  # --tp-comm-overlap
+    embedding_ranks: tuple[int, ...] = ()  # the PP ranks that may share a weight, if they are not the two ends
 
     @property
     def dp_shard(self) -> int:
@@ -44,6 +45,10 @@ class Layout:
     @property
     def edp(self) -> int:
         return self.dp_shard * self.cp * self.row * self.tp // (self.ep * self.etp)
+
+    @property
+    def tied_pp_ranks(self) -> tuple[int, ...]:
+        return self.embedding_ranks if self.embedding_ranks and self.pp > 1 else tuple(sorted({0, self.pp - 1}))
 
     def size(self, axes: Collection[str] = AXES) -> int:
         return math.prod(getattr(self, axis) for axis in expand_axes(axes))
@@ -56,6 +61,14 @@ class Layout:
 
     def coordinates(self, rank: int) -> dict[str, int]:
         return {axis: rank // self.stride(axis) % getattr(self, axis) for axis in (*AXES, *EXPERT_AXES)}
+
+    def index(self, rank: int, axes: Collection[str]) -> int:
+        """Return the place of a rank among its `peers`."""
+        index = 0
+        for axis in sorted(expand_axes(axes), key=self.stride, reverse=True):
+            size = getattr(self, axis)
+            index = index * size + rank // self.stride(axis) % size
+        return index
 
     def peers(self, rank: int, axes: Collection[str]) -> tuple[int, ...]:
         """Return the sorted ranks that differ from `rank` only along `axes`."""
@@ -98,4 +111,5 @@ def layout_of(config: Config) -> Layout:
         etp=etp,
         activation_sharding=parallel.activation_sharding,
         tp_overlap=parallel.tp_comm_overlap and parallel.activation_sharding == "sequence",
+        embedding_ranks=config.embedding_ranks,
     )

@@ -72,10 +72,10 @@ class MPU:
         self._p2p_groups = {kind: self._new_group(pp_ranks) for kind in kinds}
         self.pp = self.p2p_group(0, 1) if layout.pp > 1 else self.group()
 
-        # The first and the last stage, which hold a tied embedding. This group comes last, because torch names a group
-        # by how many the rank has made, and the middle stages make none here.
-        ends = tuple(sorted({pp_ranks[0], pp_ranks[-1]}))
-        self.embedding_group = self._shared_group(ends if rank in ends else (rank,))
+        # The stages that hold the embedding: the first and the last, and that of multi-token prediction. This group
+        # comes last, because torch names a group by how many the rank has made, and other stages make none here.
+        holders = tuple(pp_ranks[index] for index in layout.tied_pp_ranks)
+        self.embedding_group = self._shared_group(holders if rank in holders else (rank,))
 
         # The first use of a communicator blocks the host, so it happens here, in the same order everywhere.
         if not detached:

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 
+from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
 from megalite.errors import UserError
 
@@ -57,6 +58,7 @@ class ParamSpec:
     std: float = 0.0
     values: Tensor | None = None  # or else are these, of the full shape
     weight_decay: bool | None = None  # by default, matrices and embeddings have it
+    row_split: tuple[int, ...] = ()  # of fused QKV: the rows of each matrix in one query group, for a `MatrixRule`
     name: str = ""  # set from its first place in the model; it seeds the initial values and is the checkpoint's key
 
     def __post_init__(self) -> None:
@@ -89,15 +91,21 @@ class ParamSpec:
         axes = ("dp_replicate", "edp", "etp") if "ep" in self.sharding else ("dp", "cp", "row", "tp")
         return tuple(axis for axis in axes if axis not in self.sharding)
 
-    def local_box(self, mpu: MPU) -> Box:
-        """Return this rank's TP or EP shard. With padding it can reach past the end of the tensor."""
-        start = [0] * len(self.shape)
+    def shard_shape(self, layout: Layout) -> tuple[int, ...]:
+        """Return the shape of each TP or EP shard, with its padding."""
         shape = list(self.shape)
         for axis, dim in self.sharding.items():
             align = self.align if axis == "tp" else 1
-            shape[dim] = round_up(math.ceil(shape[dim] / mpu.layout.size([axis])), align)
+            shape[dim] = round_up(math.ceil(shape[dim] / layout.size([axis])), align)
+        return tuple(shape)
+
+    def local_box(self, mpu: MPU) -> Box:
+        """Return this rank's TP or EP shard. With padding it can reach past the end of the tensor."""
+        start = [0] * len(self.shape)
+        shape = self.shard_shape(mpu.layout)
+        for axis, dim in self.sharding.items():
             start[dim] = shape[dim] * mpu.coordinates[axis]
-        return Box(tuple(start), tuple(shape))
+        return Box(tuple(start), shape)
 
     def unpadded_index(self, mpu: MPU) -> tuple[slice, ...] | None:
         """Return the part of this rank's shard that is not padding, or None if that is all of it."""
@@ -172,6 +180,11 @@ def _replicated_spec(name: str, parameter: Tensor) -> ParamSpec:
         )
     kind: ParamKind = "matrix" if parameter.dim() > 1 else "vector"
     return ParamSpec(shape=tuple(parameter.shape), kind=kind, values=parameter.detach())
+
+
+def count_parameters(specs: Iterable[ParamSpec]) -> int:
+    """A statistic, such as an expert bias, is a buffer in Megatron and transformers, and is not counted."""
+    return sum(spec.box.numel for spec in specs if spec.kind != "statistic")
 
 
 def move_buffers(module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:

@@ -17,6 +17,7 @@ from megalite.core.sharding import ParamSite, ParamSpec, find_params
 Value = TypeVar("Value")
 Hidden = Tensor | tuple[Tensor, ...] | ResidualAdd | None  # what passes from one unit to the next
 WgradFn = Callable[[Tensor], object]  # adds a weight's gradient into the `main_grad` that it is given
+TokenCounter = Callable[[Mapping[str, Tensor]], Tensor]  # the tokens of a whole microbatch that a loss counts, in fp64
 
 
 class GradientSink(Protocol):
@@ -56,6 +57,7 @@ class Context:
     first_sample: int = 0  # its number in the run, which seeds dropout
     inputs: Any = None  # from `Model.prepare`
     mean_count: Tensor | float = 1.0  # fp64: the counted tokens that one rank's loss covers, on average
+    mean_counts: Mapping[TokenCounter, Tensor] = field(default_factory=dict)  # the same for `Objective.token_counters`
     loss_gradient: float = 1.0  # d(objective) / d(a loss): the loss scale over the number of losses
     sink: GradientSink | None = None
     kv_cache: dict[nn.Module, Any] | None = None  # in generation: what each sequence mixer keeps of earlier tokens
@@ -90,6 +92,22 @@ class AuxOutput(NamedTuple):
     stats: Tensor  # fp64
 
 
+class LoggedLoss(StatsModule):
+    """A part of the training objective that has its own field in the log, and none in a validation."""
+
+    stats_size = 1
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def forward(self, logged: Tensor, context: Context, *, minimized: Tensor | None = None) -> None:
+        context.aux_outputs.append(AuxOutput(self, minimized, logged.double()[None]))
+
+    def stats_to_metrics(self, stats: Sequence[float], count: int) -> dict[str, float]:
+        return {self._name: stats[0] / count}
+
+
 class UnitOutput(NamedTuple):
     """What `Unit.forward` returns. A plain pair serves as well."""
 
@@ -106,6 +124,7 @@ class Unit(nn.Module):
 
     name: str | None = None  # the prefix of its parameters' names; by default from its place in the model
     is_layer = False  # pipeline stages are counted in layers, and full activation checkpointing recomputes them
+    is_mtp_layer = False  # such a unit is recomputed too, but is placed with the output head or just before it
     loss_name: str | tuple[str, ...] | None = None  # in logs; a tuple if it returns a dict of losses with these keys
     cuts_sequences = False  # whether it supports context parallelism, where it sees only the tokens of `split_sequence`
     sublayer_names: tuple[str, ...] = ()  # children that a script may replace, each with its own `cuts_sequences`
@@ -133,6 +152,7 @@ class Objective(Unit):
     name: str | None = "objective"
     loss_name: str | tuple[str, ...] | None = "loss"
     spans_data_ranks = False  # whether a sample's loss depends on the samples of other DP ranks
+    token_counters: tuple[TokenCounter, ...] = ()  # of further losses, which count other tokens than the loss mask
 
     def loss(self, hidden: Any, context: Context) -> Tensor | Mapping[str, Tensor]:
         """Return this rank's loss for one microbatch."""
@@ -184,6 +204,11 @@ def loss_names(unit: Unit) -> tuple[str, ...]:
     if not unit.loss_name:
         return ()
     return (unit.loss_name,) if isinstance(unit.loss_name, str) else tuple(unit.loss_name)
+
+
+def token_counters_of(objective: Objective) -> list[TokenCounter]:
+    """A script's objective may wrap another."""
+    return [counter for each in objective.modules() if isinstance(each, Objective) for counter in each.token_counters]
 
 
 def unit_names(units: Sequence[Unit]) -> list[str]:

@@ -22,8 +22,9 @@ from megalite.core.sharding import Box
 from megalite.core.train_state import TrainState
 from megalite.data.tokenizer.huggingface import HF_FILES, VOCABULARY_FILES, read_json_object
 from megalite.errors import Report, UserError
-from megalite.hf.config import check_same_layers, fitting_families, from_hf_config, to_hf_config
-from megalite.hf.families import EMBEDDING, Family
+from megalite.hf.config import HFModel, from_hf_config
+from megalite.hf.export_config import check_same_layers, fitting_families, to_hf_config
+from megalite.hf.family import EMBEDDING, Family
 from megalite.hf.files import (
     INDEX_SUFFIX,
     SAFETENSORS_FILE,
@@ -45,6 +46,7 @@ def import_model(name: str, root: Path, *, shard_bytes: int, with_tokenizer: boo
         raise UserError(f"--from-hf {name} has no config.json")
     model = from_hf_config(read_json_object(source / "config.json"))  # before any weight is downloaded
     weights = HFWeights(name, model.family)
+    model = _with_stored_mtp_layers(model, weights)
     adapter = StateDictAdapter(model, weights.tensors)
     _check_weights(weights, adapter)
     dtypes = [stored.dtype for stored in weights.tensors.values() if stored.dtype]
@@ -85,6 +87,13 @@ def import_model(name: str, root: Path, *, shard_bytes: int, with_tokenizer: boo
     report(f"train it with --load {root} --finetune --use-checkpoint-args")
 
 
+def _with_stored_mtp_layers(model: HFModel, weights: HFWeights) -> HFModel:
+    """transformers saves no MTP layer, but leaves their number in config.json."""
+    if any(name.endswith(".eh_proj.weight") for name in weights.tensors):
+        return model
+    return dataclasses.replace(model, config=dataclasses.replace(model.config, mtp_num_layers=0))
+
+
 def _check_weights(weights: HFWeights, adapter: StateDictAdapter) -> None:
     """Refuse weights that config.json does not describe. A tied lm_head is left under the embedding's name only."""
     problems = []
@@ -99,7 +108,9 @@ def _check_weights(weights: HFWeights, adapter: StateDictAdapter) -> None:
             fix = "to keep both, set tie_word_embeddings to false"
             problems.append(f"config.json ties {LM_HEAD} to {embedding}, but they differ; {fix}")
         tensors.setdefault(embedding, tensors.pop(LM_HEAD))
-    shapes = {name: stored.shape for name, stored in tensors.items()}
+    shapes = {
+        name: stored.shape for name, stored in tensors.items() if math.prod(stored.shape)
+    }  # as of 0 shared experts
     refuse([*problems, *shape_mismatches(shapes, adapter.hf_shapes(), "config.json")])
 
 
@@ -135,6 +146,8 @@ def export_model(
     hf_config |= {"dtype": dtype_name, "torch_dtype": dtype_name, **tokenizer.token_ids}
     exported = from_hf_config(hf_config)
     check_same_layers(config, exported)
+    if config.mtp_num_layers and not family.has_mtp:
+        report(f"{family.name} has no multi-token prediction, so those layers are left out; the logits are the same")
     adapter = StateDictAdapter(exported)
     del checkpoint  # and with it the pages that it has mapped
     with atomic_output_folder("--to-hf", folder, move_last=["config.json"]) as temporary:
@@ -169,7 +182,7 @@ def _trained_dtype(checkpoint: Checkpoint) -> str:
 
 def _write_weights(path: Path, folder: Path, adapter: StateDictAdapter, dtype: torch.dtype, shard_bytes: int) -> None:
     exported = [name for name, hf_names in adapter.hf_names.items() if hf_names]
-    sizes = {name: math.prod(adapter.shapes[name]) * dtype.itemsize for name in exported}
+    sizes = {name: math.prod(adapter.shapes[name]) * _dtype_of(name, dtype).itemsize for name in exported}
     shards = plan_shards(sizes, shard_bytes)
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
@@ -191,13 +204,18 @@ def _convert_shard(
         if name in checkpoint.shapes:
             tensor = fold_features(name, _read_weight(checkpoint, name), config, adapter.model.config)
         else:
-            tensor = torch.zeros(adapter.shapes[name])  # a bias or position embedding that only the family has
+            tensor = torch.zeros(adapter.shapes[name])  # a bias, sink or position embedding that only the family has
         for hf_name, part in adapter.to_hf(name, tensor).items():
-            hf_tensors[hf_name] = part.to(dtype, memory_format=torch.contiguous_format, copy=True)
+            hf_tensors[hf_name] = part.to(_dtype_of(name, dtype), memory_format=torch.contiguous_format, copy=True)
             if not all(map(math.isfinite, hf_tensors[hf_name].aminmax())):
                 fix = "; give --dtype bfloat16 or float32" if part.isfinite().all() else ""
                 raise UserError(f"{name} is not finite in {str(dtype).removeprefix('torch.')}{fix}")
     return hf_tensors
+
+
+def _dtype_of(name: str, dtype: torch.dtype) -> torch.dtype:
+    """An expert bias decides between nearly equal scores, so it keeps its digits, as in transformers."""
+    return torch.promote_types(dtype, torch.float32) if name.endswith(".expert_bias") else dtype
 
 
 def _read_weight(checkpoint: Checkpoint, name: str) -> Tensor:

@@ -32,7 +32,7 @@ from megalite.data.tokenizer.base import error_summary
 from megalite.data.tokenizer.huggingface import download_from_hub, read_json_object
 from megalite.errors import UserError
 from megalite.fs import STOP_SIGNALS, AtomicWrite, fsync, signal_handler
-from megalite.hf.families import Family
+from megalite.hf.family import Family
 from megalite.hf.state_dict import LM_HEAD
 
 SAFETENSORS_FILE = "model.safetensors"

@@ -16,7 +16,7 @@ from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
 from megalite.core.units import unit_params
 from megalite.hf.config import HFModel
-from megalite.hf.families import EXPERTS_DOWN, EXPERTS_UP, FC1, FC2, OUTPUT_LAYER, PROJECTION, QKV, ROUTER
+from megalite.hf.family import EXPERTS_DOWN, EXPERTS_UP, FC1, FC2, OUTPUT_LAYER, PROJECTION, QKV, ROUTER
 from megalite.model.gpt import NextTokenLoss, build_gpt
 from megalite.model.setup import ModelSetup
 
@@ -52,7 +52,9 @@ class StateDictAdapter:
         module = _module_of(name)
         hf_names = self.hf_names[name]
         parts: Sequence[Tensor] = [tensor]
-        if module == QKV:
+        if module in _STACKED_EXPERTS and self.model.family.interleaved_experts:
+            parts = [_interleave_experts(tensor, module, name)]
+        elif module == QKV:
             parts = [part.flatten(0, 2) for part in _split_qkv(tensor, self.model.config)]
             if len(hf_names) == 1:
                 parts = [torch.cat(parts)]
@@ -72,6 +74,9 @@ class StateDictAdapter:
             if len(parts) == 1:
                 parts = list(parts[0].chunk(3))
             return _fuse_qkv([part.unflatten(0, (config.kv_heads, -1, config.head_size)) for part in parts])
+        if module in _STACKED_EXPERTS and self.model.family.interleaved_experts:
+            tensor = parts[0].mT if name.endswith(".weight") else parts[0]
+            return (tensor.unflatten(1, (-1, 2)).transpose(1, 2) if module == EXPERTS_UP else tensor).contiguous()
         tensor = parts[0] if len(parts) == 1 else torch.stack(parts)
         return tensor.reshape(self.shapes[name])
 
@@ -93,8 +98,12 @@ class StateDictAdapter:
             return (f"{family.base_model}.{family.modules[module]}.{kind}",)
         if kind == "bias" and module in _LINEARS and not family.has_bias(module, self.model.hf_config):
             return ()
-        layer = name.split(".")[2]
+        layer = int(name.split(".")[2])
+        if name.startswith("mtp."):
+            layer += self.model.config.num_layers
         prefix = f"{family.base_model}.{family.layers}.{layer}"
+        if f"{module}.{kind}" in family.layer_parameters:
+            return (f"{prefix}.{family.layer_parameters[f'{module}.{kind}']}",)
         hf_names = tuple(f"{prefix}.{hf_module}.{kind}" for hf_module in family.layer_modules[module])
         if module not in _STACKED_EXPERTS:
             return hf_names
@@ -111,16 +120,20 @@ class StateDictAdapter:
 def fold_features(name: str, tensor: Tensor, trained: ModelConfig, exported: ModelConfig) -> Tensor:
     """Fold into a parameter the features of `trained` that `exported` lacks, so that both compute the same function."""
     module = _module_of(name)
-    if trained.apply_layernorm_1p and name.endswith("layernorm.weight"):
-        tensor = tensor.double() + 1
-    if module == EXPERTS_DOWN and trained.moe_router_topk_scaling_factor:
-        return tensor.to(torch.promote_types(tensor.dtype, torch.float32)) * trained.moe_router_topk_scaling_factor
+    if trained.apply_layernorm_1p != exported.apply_layernorm_1p and name.endswith("norm.weight"):
+        tensor = tensor.double() + (1 if trained.apply_layernorm_1p else -1)
+    routing_scale = (trained.moe_router_topk_scaling_factor or 1) / (exported.moe_router_topk_scaling_factor or 1)
+    if module == EXPERTS_DOWN and routing_scale != 1:
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float32)) * routing_scale
+    if trained.multi_latent_attention:
+        return tensor
     channels = torch.arange(trained.head_size)
-    if trained.rotary_interleaved and trained.positions == "rope":
+    if trained.rotary_interleaved:
         # Interleaved pairs become halves. A permutation that q and k share leaves the attention scores alone.
-        channels = torch.cat([channels[0::2], channels[1::2]])
+        rotary = channels[: trained.rotary_channels]
+        channels = torch.cat([rotary[0::2], rotary[1::2], channels[len(rotary) :]])
     if module.endswith(("q_layernorm", "k_layernorm")):
-        return tensor[channels]
+        return tensor.unflatten(0, (-1, len(channels)))[:, channels].flatten()
     if module == QKV:
         q, k, v = _split_qkv(tensor, trained)
         repeats = exported.kv_heads // trained.kv_heads  # above 1 where the family has no grouped-query attention
@@ -146,7 +159,13 @@ def shape_mismatches(found: Shapes, expected: Shapes, expected_by: str) -> Itera
 
 def _module_of(name: str) -> str:
     """Return a parameter's module, relative to its layer if it is in one."""
-    return re.sub(r"^decoder\.layers\.\d+\.", "", name).rpartition(".")[0]
+    return re.sub(r"^(decoder|mtp)\.layers\.\d+\.(transformer_layer\.)?", "", name).rpartition(".")[0]
+
+
+def _interleave_experts(tensor: Tensor, module: str, name: str) -> Tensor:
+    if module == EXPERTS_UP:  # [experts, 2, width, ...] -> [experts, width x 2, ...]
+        tensor = tensor.transpose(1, 2).flatten(1, 2)
+    return tensor.mT if name.endswith(".weight") else tensor
 
 
 def _split_qkv(qkv: Tensor, config: ModelConfig) -> Sequence[Tensor]:

@@ -22,7 +22,7 @@ from megalite.data.tokenizer.huggingface import GPT2_END, eos_token_ids, read_js
 from megalite.errors import Report, UserError
 from megalite.hf import tokenizer_formats
 from megalite.hf.config import HFModel
-from megalite.hf.families import Family
+from megalite.hf.family import Family
 from megalite.hf.files import write_json
 
 # The settings that would make transformers change the pipeline of a tokenizer.json.

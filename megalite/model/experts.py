@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megalite.config.layer_spec import MoESpec
+from megalite.config.layer_spec import MLPSpec, MoESpec
 from megalite.core.expert_parallel import Choice, Chunk, Dispatch, TokenDispatcher, features, routing_weights
 from megalite.core.kernels import pointwise
 from megalite.core.kernels.gemm import Gemm
@@ -132,10 +132,10 @@ class Experts(nn.Module):
         kernels = setup.kernels
         linear = partial(GroupedLinear, spec.num_experts, mpu=setup.mpu, gemm=kernels.gemm, bias=mlp.bias)
         up_shape = (mlp.input_matrices, mlp.width, hidden_size)
-        self.up = linear(up_shape, row_parallel=False, std=setup.model_config.init_method_std)
+        self.up = linear(up_shape, row_parallel=False, std=setup.hidden_std)
         self.down = linear((hidden_size, mlp.width), row_parallel=True, std=setup.output_std)
         self.dispatcher = TokenDispatcher(spec.num_experts, setup.mpu, kernels)
-        self._kind = mlp.activation
+        self._mlp = mlp
         self._etp = setup.mpu.layout.etp
         self._activation = kernels.compile(_weighted_activation, dynamic_rows=True)
         self._activation_backward = kernels.compile(_weighted_activation_backward, dynamic_rows=True)
@@ -154,7 +154,7 @@ class Experts(nn.Module):
     def forward_chunk(self, dispatch: Dispatch, chunk: Chunk) -> _Saved:
         rows = self.dispatcher.receive(chunk)
         up = _call_unchanged(self.up, features(rows), chunk)
-        activated = self._activation((up, rows, chunk.expert_of_row), self.up.biases(chunk), self._kind)
+        activated = self._activation((up, rows, chunk.expert_of_row), self.up.biases(chunk), self._mlp)
         out = _call_unchanged(self.down, activated, chunk)
         if (biases := self.down.biases(chunk)) is not None:
             out = self._add_biases((out, rows, chunk.expert_of_row), biases, self._etp)
@@ -167,7 +167,7 @@ class Experts(nn.Module):
         grad = self.dispatcher.receive(chunk)
         routed = saved.rows, chunk.expert_of_row
         grads = self._activation_backward(
-            (self.down.dgrad(grad, chunk), saved.up, *routed), self.up.biases(chunk), self._kind
+            (self.down.dgrad(grad, chunk), saved.up, *routed), self.up.biases(chunk), self._mlp
         )
         up_grad, weight_grads, up_bias_grad = _ActivationGrads(*grads)
         down_bias_grad = None
@@ -219,22 +219,24 @@ class _Combine(torch.autograd.Function):
 # In each of these, `per_row` has the tensors with a row for each dispatched token, and `biases` is [experts, features].
 
 
-def _weighted_activation(per_row: tuple[Tensor, ...], biases: Tensor | None, kind: str) -> Tensor:
+def _weighted_activation(per_row: tuple[Tensor, ...], biases: Tensor | None, mlp: MLPSpec) -> Tensor:
     """The routing weight goes in before the second GEMM, whose wide result then need not be saved."""
     x, rows, experts = per_row
     weights = routing_weights(rows)
     biased = x if biases is None else x + biases.to(weights.dtype)[experts]
-    return (pointwise.bias_activation(biased, None, kind) * weights).to(x.dtype)
+    return (pointwise.bias_activation(biased, None, mlp) * weights).to(x.dtype)
 
 
-def _weighted_activation_backward(per_row: tuple[Tensor, ...], biases: Tensor | None, kind: str) -> tuple[Tensor, ...]:
+def _weighted_activation_backward(
+    per_row: tuple[Tensor, ...], biases: Tensor | None, mlp: MLPSpec
+) -> tuple[Tensor, ...]:
     """Return the fields of `_ActivationGrads`."""
     grad, x, rows, experts = per_row
     weights = routing_weights(rows)
     biased = x if biases is None else x + biases.to(weights.dtype)[experts]
     with torch.enable_grad():
         biased = biased.detach().requires_grad_()
-        activated = pointwise.bias_activation(biased, None, kind)
+        activated = pointwise.bias_activation(biased, None, mlp)
     [x_grad] = torch.autograd.grad(activated, biased, (grad * weights).to(activated.dtype))
     weight_grads = (grad.to(weights.dtype) * activated.detach()).sum(1, keepdim=True)
     if biases is None:

@@ -1,21 +1,32 @@
-"""The GPT as a list of units: an embedding, transformer blocks and a final norm. The output head is its objective."""
+"""The GPT as a list of units: an embedding, blocks, a final norm and any MTP layers. The head is its objective."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from megalite.core.kernels import pointwise
 from megalite.core.kernels.pointwise import ResidualAdd
 from megalite.core.replay import host_call
-from megalite.core.rng import DropoutMask
-from megalite.core.tensor_parallel.cross_entropy import VocabParallelHead
-from megalite.core.tensor_parallel.embedding import PositionEmbedding, VocabParallelEmbedding
+from megalite.core.tensor_parallel.cross_entropy import LogitRule, VocabParallelHead
 from megalite.core.tensor_parallel.norm import Norm
-from megalite.core.units import Context, Microbatch, Model, Objective, Unit, UnitOutput, accumulation_dtype
+from megalite.core.units import (
+    Context,
+    LoggedLoss,
+    Microbatch,
+    Model,
+    Objective,
+    Unit,
+    UnitOutput,
+    accumulation_dtype,
+    tensors_of,
+)
 from megalite.errors import UserError
 from megalite.model.block import Block
-from megalite.model.inputs import Dropout, batch_signature, input_tokens, local_tokens
+from megalite.model.embedding import Embedding
+from megalite.model.inputs import batch_signature, batch_tensor, shard_tokens
+from megalite.model.mtp import MTPLayer, shifted
 from megalite.model.setup import ModelSetup
 from megalite.model.sublayer import ResidualKernels, can_fuse, is_stock
 
@@ -32,47 +43,17 @@ class GPT(Model):
 
 
 def build_gpt(setup: ModelSetup, layer_numbers: Iterable[int] | None = None) -> Model:
-    """Build the GPT of the flags, up to its final norm, with all of its layers or with some. It has no storage yet."""
-    specs = setup.model_config.layer_specs
+    """Build the GPT of the flags, without its head, with all of its layers or with some. It has no storage yet."""
+    config = setup.model_config
+    specs = config.layer_specs
     numbers = range(len(specs)) if layer_numbers is None else layer_numbers
-    return GPT([Embedding(setup), *(Block(number, specs[number], setup) for number in numbers), FinalNorm(setup)])
-
-
-def _add_and_dropout(words: Tensor, positions: Tensor | None, mask: DropoutMask | None, scale: float) -> Tensor:
-    return pointwise.dropout(words if positions is None else words + positions, mask, scale)
-
-
-class Embedding(Unit):
-    name = "embedding"
-    cuts_sequences = True
-
-    def __init__(self, setup: ModelSetup) -> None:
-        super().__init__()
-        config = setup.model_config
-        std = config.init_method_std if config.embedding_init_method_std is None else config.embedding_init_method_std
-        self.word_embeddings = VocabParallelEmbedding(
-            setup.vocab_size, config.hidden_size, setup.mpu, std=std, align=config.make_vocab_size_divisible_by
-        )
-        self.position_embeddings = None
-        if config.positions == "learned_absolute":
-            rows = config.max_position_embeddings or setup.seq_length
-            self.position_embeddings = PositionEmbedding(rows, config.hidden_size, setup.mpu, std=std)
-        self._mpu = setup.mpu
-        self._dropout = Dropout("embedding.output", config.hidden_dropout, setup)
-        self._add_and_dropout = setup.kernels.compile(_add_and_dropout)
-
-    def forward(self, hidden: None, context: Context) -> UnitOutput:
-        words = self.word_embeddings(input_tokens(context, "tokens", self._mpu), context.sink)
-        positions = None
-        if self.position_embeddings is not None:
-            positions = self.position_embeddings(input_tokens(context, "position_ids", self._mpu), context.sink)
-        return UnitOutput(self._add_and_dropout(words, positions, self._dropout.mask(context), self._dropout.scale))
-
-    def can_replay(self) -> bool:
-        return is_stock(self, Embedding, VocabParallelEmbedding, PositionEmbedding, Dropout)
-
-    def replay_signature(self, context: Context) -> Hashable:
-        return batch_signature(context)
+    embedding = Embedding(setup)
+    blocks = [Block(f"decoder.layers.{number}", specs[number], setup) for number in numbers]
+    mtp_layers: list[MTPLayer] = []
+    for depth in range(1, config.mtp_num_layers + 1):
+        shares_with = mtp_layers[0] if mtp_layers and config.mtp_use_repeated_layer else None
+        mtp_layers.append(MTPLayer(depth, embedding, setup, shares_with))
+    return GPT([embedding, *blocks, FinalNorm(setup), *mtp_layers])
 
 
 class FinalNorm(Unit):
@@ -107,14 +88,15 @@ class NextTokenLoss(Objective):
         config = setup.model_config
         if untied is None:
             untied = config.untie_embeddings_and_output_weights
-        self._mpu = setup.mpu
+        self._setup = setup
         self.output_layer = VocabParallelHead(
             setup.vocab_size,
             config.hidden_size,
             setup.mpu,
             setup.kernels,
-            std=config.init_method_std,
+            std=setup.embedding_std if config.use_mup else config.init_method_std,
             align=config.make_vocab_size_divisible_by,
+            rule=LogitRule(config.logit_scale, config.final_logit_softcapping, config.z_loss_weight),
         )
         if not untied:
             embedding = model.units[0]
@@ -125,19 +107,46 @@ class NextTokenLoss(Objective):
             # A tied embedding. `GradReducer` in core/zero/grad_reduce.py sums its gradient across pipeline stages.
             self.output_layer.weight = embedding.word_embeddings.weight
 
-    def loss(self, hidden: Tensor, context: Context) -> Tensor:
-        labels, token_weights = self._targets(context, accumulation_dtype(hidden.dtype))
-        return self.output_layer(hidden, labels, token_weights, context)
+        depths = range(1, config.mtp_num_layers + 1)
+        self._mtp_weight = config.mtp_loss_scaling_factor / max(len(depths), 1)
+        self._mtp_losses = [LoggedLoss(f"mtp_{depth} loss") for depth in depths]
+        for depth, module in enumerate(self._mtp_losses, 1):
+            self.add_module(f"mtp_{depth}", module)
+        self.token_counters = tuple(partial(self._count_mtp_tokens, depth) for depth in depths)
+
+    def loss(self, hidden: Any, context: Context) -> Tensor:
+        """Return the next token's loss. Those of multi-token prediction and the z-loss are logged apart from it."""
+        trunk, *mtp_outputs = tensors_of(hidden)
+        if len(mtp_outputs) != len(self._mtp_losses):
+            raise UserError(
+                f"next_token_loss takes one tensor, and one more for each of --mtp-num-layers {len(self._mtp_losses)}, "
+                f"but the model returned {1 + len(mtp_outputs)}"
+            )
+        dtype = accumulation_dtype(trunk.dtype)
+        labels, token_weights = self._targets(context, dtype, 0)
+        loss = self.output_layer(trunk, labels, token_weights, context)
+        for depth, x in enumerate(mtp_outputs if context.training else (), 1):
+            labels, token_weights = self._targets(context, dtype, depth)
+            weighted = self.output_layer(x, labels, token_weights * self._mtp_weight, context, with_z_loss=False)
+            self._mtp_losses[depth - 1](weighted.detach() / self._mtp_weight, context, minimized=weighted)
+        return loss
 
     def can_replay(self) -> bool:
-        return is_stock(self, NextTokenLoss, VocabParallelHead)
+        return is_stock(self, NextTokenLoss, VocabParallelHead, LoggedLoss)
 
     def replay_signature(self, context: Context) -> Hashable:
         return batch_signature(context)
 
+    def _ahead(self, batch: Mapping[str, Tensor], name: str, depth: int) -> Tensor:
+        return shifted(batch, name, depth, self._setup) if depth else batch_tensor(batch, name)
+
+    def _count_mtp_tokens(self, depth: int, batch: Mapping[str, Tensor]) -> Tensor:
+        return self._ahead(batch, "loss_mask", depth).sum(dtype=torch.float64)
+
     @host_call
-    def _targets(self, context: Context, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Return the labels, and each token's weight in the loss."""
-        labels = local_tokens(context.batch, "labels", self._mpu)
-        loss_mask = local_tokens(context.batch, "loss_mask", self._mpu)
-        return labels.masked_fill(loss_mask == 0, 0), loss_mask.to(dtype) / context.mean_count
+    def _targets(self, context: Context, dtype: torch.dtype, depth: int) -> tuple[Tensor, Tensor]:
+        """Return the labels, and each token's weight in the loss. Depth 0 is the next token."""
+        labels = shard_tokens(self._ahead(context.batch, "labels", depth), self._setup.mpu)
+        loss_mask = shard_tokens(self._ahead(context.batch, "loss_mask", depth), self._setup.mpu)
+        mean_count = context.mean_counts[self.token_counters[depth - 1]] if depth else context.mean_count
+        return labels.masked_fill(loss_mask == 0, 0), loss_mask.to(dtype) / mean_count

@@ -22,17 +22,21 @@ def input_batch(context: Context) -> Mapping[str, Tensor]:
     return context.inputs.tensors if isinstance(context.inputs, Microbatch) else context.batch
 
 
-def local_tokens(batch: Mapping[str, Tensor], name: str, mpu: MPU) -> Tensor:
-    """From the batch's [samples, seq] tensor of that name, return this rank's tokens, with the samples end to end."""
+def batch_tensor(batch: Mapping[str, Tensor], name: str) -> Tensor:
     if name not in batch:
         raise UserError(f"this model needs a dataset of token ids, or of dicts with {name}")
-    return split_sequence(mpu.row.shard(batch[name]), mpu).flatten()
+    return batch[name]
+
+
+def shard_tokens(x: Tensor, mpu: MPU) -> Tensor:
+    """From [samples, seq], return this rank's tokens, with the samples end to end."""
+    return split_sequence(mpu.row.shard(x), mpu).flatten()
 
 
 @host_call
 def input_tokens(context: Context, name: str, mpu: MPU) -> Tensor:
-    """Return `local_tokens` of the batch that the model reads."""
-    return local_tokens(input_batch(context), name, mpu)
+    """Return this rank's tokens of a tensor in the batch that the model reads."""
+    return shard_tokens(batch_tensor(input_batch(context), name), mpu)
 
 
 def batch_signature(context: Context) -> Hashable:

@@ -1,4 +1,4 @@
-"""The MLP: GELU, SwiGLU or squared ReLU between a column-parallel and a row-parallel layer."""
+"""The MLP: an activation, gated or not, between a column-parallel and a row-parallel layer."""
 
 from torch import Tensor, nn
 
@@ -16,7 +16,7 @@ class MLP(nn.Module):
     def __init__(self, name: str, spec: MLPSpec, setup: ModelSetup) -> None:
         super().__init__()
         hidden_size = setup.model_config.hidden_size
-        std = setup.model_config.init_method_std
+        std = setup.hidden_std
         gemm = setup.kernels.gemm
         self.linear_fc1 = ColumnParallelLinear(
             hidden_size, spec.width, setup.mpu, std=std, bias=spec.bias, parts=spec.input_matrices, gemm=gemm
@@ -24,7 +24,7 @@ class MLP(nn.Module):
         self.linear_fc2 = RowParallelLinear(
             spec.width, hidden_size, setup.mpu, std=setup.output_std, bias=spec.bias, gemm=gemm
         )
-        self._activation = spec.activation
+        self._spec = spec
         self._bias_activation = setup.kernels.compile(pointwise.bias_activation)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -32,5 +32,5 @@ class MLP(nn.Module):
 
     def without_bias(self, x: Tensor, context: Context) -> Unbiased:
         x, bias = call_linear(self.linear_fc1, x, context)
-        x = self._bias_activation(x, bias, self._activation)
+        x = self._bias_activation(x, bias, self._spec)
         return call_linear(self.linear_fc2, x, context)

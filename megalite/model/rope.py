@@ -1,11 +1,11 @@
-"""Rotary position embeddings (RoPE; Su et al., arXiv 2104.09864), with Llama 3's frequency scaling."""
+"""Rotary position embeddings (RoPE; Su et al., arXiv 2104.09864), with Llama 3's and YaRN's frequency scaling."""
 
 import math
 
 import torch
 from torch import Tensor, nn
 
-from megalite.config.layer_spec import RopeSpec
+from megalite.config.layer_spec import Llama3Scaling, RopeSpec, YarnScaling
 from megalite.core.kernels.pointwise import apply_rope
 from megalite.core.replay import host_call
 from megalite.core.units import Context, accumulation_dtype
@@ -43,22 +43,37 @@ class RotaryEmbedding(nn.Module):
 def _cos_sin_tables(spec: RopeSpec, setup: ModelSetup) -> tuple[Tensor, Tensor]:
     """These are computed in fp64 and rounded once, to no less than fp32: late positions need every digit."""
     inv_freq = spec.base ** (-torch.arange(0, spec.channels, 2, dtype=torch.float64) / spec.channels)
-    if spec.llama3_scaling_factor:
-        inv_freq = llama3_rope_scaling(inv_freq, spec.llama3_scaling_factor)
+    scaling = spec.scaling
+    amplitude = 1.0
+    if scaling is not None:
+        if isinstance(scaling, YarnScaling):
+            unscaled = _yarn_unscaled_share(spec, scaling)
+            amplitude = scaling.amplitude
+        else:
+            unscaled = _llama3_unscaled_share(inv_freq, scaling)
+        inv_freq = inv_freq * (unscaled + (1 - unscaled) / scaling.factor)
     inv_freq /= spec.interpolation_factor
     angles = torch.arange(setup.seq_length, dtype=torch.float64)[:, None, None] * inv_freq
     dtype = accumulation_dtype(setup.kernels.dtype)
-    return angles.cos().to(setup.mpu.device, dtype), angles.sin().to(setup.mpu.device, dtype)
+    cos, sin = ((amplitude * table).to(setup.mpu.device, dtype) for table in (angles.cos(), angles.sin()))
+    return cos, sin
 
 
-def llama3_rope_scaling(
-    inv_freq: Tensor,
-    factor: float,
-    low_freq_factor: float = 1,
-    high_freq_factor: float = 4,
-    original_length: int = 8192,
-) -> Tensor:
-    """Divide the low frequencies by `factor`, keep the high ones, and interpolate between them."""
-    turns = inv_freq * original_length / (2 * math.pi)
-    smooth = ((turns - low_freq_factor) / (high_freq_factor - low_freq_factor)).clamp(0, 1)
-    return inv_freq * (smooth + (1 - smooth) / factor)
+def _llama3_unscaled_share(inv_freq: Tensor, scaling: Llama3Scaling) -> Tensor:
+    turns = inv_freq * scaling.original_length / (2 * math.pi)
+    return ((turns - scaling.slow_turns) / (scaling.fast_turns - scaling.slow_turns)).clamp(0, 1)
+
+
+def _yarn_unscaled_share(spec: RopeSpec, scaling: YarnScaling) -> Tensor:
+    def pair_with(turns: float) -> float:
+        return spec.channels * math.log(scaling.original_length / (2 * math.pi * turns)) / (2 * math.log(spec.base))
+
+    first = pair_with(scaling.fast_turns)
+    last = pair_with(scaling.slow_turns)
+    if scaling.whole_channels:
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, spec.channels - 1)  # not the last pair, but so YaRN's own code has it
+    pairs = torch.arange(spec.channels // 2, dtype=torch.float64)
+    return 1 - ((pairs - first) / (last - first or 0.001)).clamp(0, 1)

@@ -42,7 +42,7 @@ class Gate(ShardedModule):
         super().__init__(setup.mpu)
         config = setup.model_config
         self.gemm = setup.kernels.gemm
-        spec = ParamSpec(shape=(outputs, config.hidden_size), kind="matrix", std=config.init_method_std)
+        spec = ParamSpec(shape=(outputs, config.hidden_size), kind="matrix", std=setup.hidden_std)
         self.weight = self.declare("weight", spec)
         self.bias = self.declare("bias", ParamSpec(shape=(outputs,), kind="vector")) if bias else None
 
@@ -56,9 +56,11 @@ class _Rule(NamedTuple):
 
     top_k: int
     sigmoid: bool
+    normalize_sigmoid: bool
     pre_softmax: bool
     groups: int | None
     groups_per_token: int | None
+    group_score_top_k: int | None
     scale: float
     loss_weights: tuple[tuple[str, float], ...]
 
@@ -90,9 +92,11 @@ class Router(Gate):
         self._rule = _Rule(
             top_k=spec.top_k,
             sigmoid=config.moe_router_score_function == "sigmoid",
+            normalize_sigmoid=config.normalizes_sigmoid_scores,
             pre_softmax=config.moe_router_pre_softmax,
             groups=config.moe_router_num_groups,
             groups_per_token=config.moe_router_group_topk,
+            group_score_top_k=config.group_score_topk,
             scale=config.moe_router_topk_scaling_factor or 1,
             loss_weights=tuple(self.loss_weights.items()),
         )
@@ -140,9 +144,9 @@ def _top_experts(logits: Tensor, expert_bias: Tensor | None, rule: _Rule) -> Ten
     scores = _scores(logits, rule)
     if expert_bias is not None:
         scores = scores + expert_bias
-    if rule.groups and rule.groups_per_token:
+    if rule.groups and rule.groups_per_token and rule.group_score_top_k:
         groups = scores.unflatten(-1, (rule.groups, -1))
-        group_scores = groups.topk(rule.top_k // rule.groups_per_token, sorted=False).values.sum(-1)
+        group_scores = groups.topk(rule.group_score_top_k, sorted=False).values.sum(-1)
         best_groups = group_scores.topk(rule.groups_per_token, sorted=False).indices
         group_mask = torch.full_like(group_scores, -torch.inf).scatter_(1, best_groups, 0)
         scores = (groups + group_mask[..., None]).flatten(1)
@@ -168,7 +172,7 @@ def _routing_weights(logits: Tensor, routing_map: Tensor, rule: _Rule) -> Tensor
     if not rule.sigmoid and not rule.pre_softmax:
         return torch.where(routing_map, logits, -torch.inf).softmax(-1) * rule.scale
     probs = torch.where(routing_map, _scores(logits, rule), 0)
-    if rule.sigmoid and rule.top_k > 1:
+    if rule.normalize_sigmoid:
         probs = probs / (probs.sum(-1, keepdim=True) + _TINY)
     return probs * rule.scale
 

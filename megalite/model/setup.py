@@ -27,6 +27,7 @@ class ModelSetup:
         self.mpu = mpu
         self.seq_length = seq_length
         self.seed = seed
+        self.packs_documents = False  # whether a sample is several sequences, as Megatron's `cu_seqlens` make it
         self.rope_tables: dict[object, Any] = {}  # shared by the layers
         self._compute = compute
         self._vocab_size = vocab_size
@@ -42,20 +43,35 @@ class ModelSetup:
         return Kernels(self._compute, self.mpu.device)
 
     @property
+    def has_fp32_residual(self) -> bool:
+        """Whether the residual stream is wider than the weights."""
+        return self.model_config.fp32_residual_connection and self.kernels.dtype.itemsize == 2
+
+    @property
+    def embedding_std(self) -> float:
+        config = self.model_config
+        return config.init_method_std if config.embedding_init_method_std is None else config.embedding_init_method_std
+
+    @property
+    def hidden_std(self) -> float:
+        return self.model_config.init_method_std / math.sqrt(self.model_config.mup_width_multiplier)
+
+    @property
     def output_std(self) -> float:
         """GPT-2's scaled initialization of the matrices that write to the residual stream."""
-        return self.model_config.init_method_std / math.sqrt(2 * self.model_config.num_layers)
+        return self.hidden_std / math.sqrt(2 * self.model_config.num_layers)
 
-    def norm(self, *, head_size: int | None = None) -> Norm:
-        """Build the norm that the flags describe, for the residual stream or for heads of that size."""
+    def norm(self, *, head_size: int | None = None, epsilon: float | None = None) -> Norm:
+        """Build the norm that the flags describe, for the residual stream or for heads or latents of that size."""
         config = self.model_config
         return Norm(
             head_size or config.hidden_size,
             self.mpu,
             rms=config.normalization == "RMSNorm",
-            epsilon=config.norm_epsilon,
+            epsilon=epsilon or config.norm_epsilon,
             zero_centered=config.apply_layernorm_1p,
             per_head=head_size is not None,
+            narrows=self.has_fp32_residual and head_size is None,
             kernels=self.kernels,
         )
 
@@ -69,6 +85,7 @@ class Setup(ModelSetup):
             config.model, config.compute, mpu, vocab_size=vocab_size, seq_length=seq_length, seed=config.run.seed
         )
         self.tokenizer = tokenizer
+        self.packs_documents = config.data.dataloader_inter_document_masking
         derived = {"global_batch_size": config.global_batch_size, "ffn_hidden_size": config.model.ffn_size}
         self.flags = argparse.Namespace(**config.builtin_flags() | derived | dict(config.script_flags))
         self._given_flags = {name: getattr(self.flags, name) for name in config.builtin_flags()}

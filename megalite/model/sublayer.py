@@ -78,14 +78,15 @@ class ResidualKernels:
     """Adds a sublayer's output to the residual stream."""
 
     def __init__(self, kernels: Kernels) -> None:
+        self._dtype = kernels.dtype
         # The norm must see the rounded sum, or the bits would depend on where a stage or a recomputation ends.
         self.add = kernels.compile(pointwise.bias_dropout_add, round_as_eager=True)
         self._add_and_normalize = kernels.compile(pointwise.add_and_normalize, round_as_eager=True)
 
     def add_and_normalize(self, hidden: Tensor | ResidualAdd, norm: Any) -> tuple[Tensor, Tensor]:
-        """Return the residual stream and its norm, from one kernel if the norm allows that."""
+        """Return the residual stream and its norm, from one kernel if the norm allows that. `norm` may be None."""
         if can_fuse(norm, Norm) and norm.fusable:
             return self._add_and_normalize(hidden, norm.weights())
         if isinstance(hidden, ResidualAdd):
             hidden = self.add(hidden)
-        return hidden, norm(hidden)
+        return hidden, hidden.to(self._dtype) if norm is None else norm(hidden)

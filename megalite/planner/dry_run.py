@@ -10,8 +10,10 @@ from megalite.checkpoint.resume import ResolvedJob, find_resume_source
 from megalite.config.job import Config
 from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
+from megalite.core.optimizer.param_groups import ScriptRuleOf
 from megalite.core.pipeline.partition import describe_stages, make_stages
-from megalite.core.units import Model, Objective, Unit, unit_params
+from megalite.core.sharding import count_parameters
+from megalite.core.units import Unit, unit_params
 from megalite.data.builder import describe_data
 from megalite.model.setup import Setup
 from megalite.planner.hardware import GIB, Cluster
@@ -28,13 +30,15 @@ def dry_run(config: Config, recipe: Recipe) -> None:
         return
     job = resolve_and_report(config, find_resume_source(config.checkpoint, warn=print_line), recipe, print_line)
     config = job.config
-    check_optimizer(job, print_line)
+    check_optimizer(job, recipe, print_line)
     check_remaining_schedule(job, print_line)
     check_save_folder(job, print_line, dry=True)
-    model, objective = _build_model(job, recipe, rank=0)
+    setup = _setup(job, rank=0)
+    model, objective = build_model(setup, recipe, config.run.seed)
     changes = modifications(model, objective)
     if recipe != Recipe() and config.world_size > 1:
-        changes = union([changes, modifications(*_build_model(job, recipe, rank=config.world_size - 1))])
+        on_last_rank = build_model(_setup(job, rank=config.world_size - 1), recipe, config.run.seed)
+        changes = union([changes, modifications(*on_last_rank)])
     check_model(job, changes, objective, print_line)
 
     units = [*model.units, objective]
@@ -45,17 +49,17 @@ def dry_run(config: Config, recipe: Recipe) -> None:
             print_line(note)
     elif job.tokenizer:
         describe_data(config, job.tokenizer, job.vocab_size, job.resumed, print_line)
-    is_gpt = recipe == Recipe(dataset=recipe.dataset)
-    for line in _describe_fit(job, None if is_gpt else units):
+    is_gpt = recipe == Recipe(dataset=recipe.dataset, update_rule=recipe.update_rule)
+    for line in _describe_fit(job, None if is_gpt else units, recipe.script_rules(setup)):
         print_line(line)
     print_line("the dry run passed")
 
 
-def _build_model(job: ResolvedJob, recipe: Recipe, rank: int) -> tuple[Model, Objective]:
-    """Build the model as that rank would. The parallel layers get no storage."""
+def _setup(job: ResolvedJob, rank: int) -> Setup:
+    """Return what that rank would build its model from. The parallel layers get no storage."""
     config = job.config.with_flags(no_compile=True)
     mpu = MPU(layout_of(config), rank, torch.device("cpu"), detached=True)
-    return build_model(Setup(config, mpu, job.tokenizer, job.vocab_size), recipe, config.run.seed)
+    return Setup(config, mpu, job.tokenizer, job.vocab_size)
 
 
 def _describe_job(job: ResolvedJob, units: Sequence[Unit]) -> Iterator[str]:
@@ -66,7 +70,7 @@ def _describe_job(job: ResolvedJob, units: Sequence[Unit]) -> Iterator[str]:
     if config.parallel.pipeline_model_parallel_size > 1:
         yield describe_stages(config, stages)
     specs = {site.spec for sites in unit_params(units).values() for site in sites}
-    yield f"model: {sum(spec.box.numel for spec in specs):,} parameters in {config.compute.precision}"
+    yield f"model: {count_parameters(specs):,} parameters in {config.compute.precision}"
     yield (
         f"batch: {config.global_batch_size:,} samples = {config.run.micro_batch_size} in a microbatch x "
         f"{config.microbatches} microbatches x {config.data_parallel_size} DP ranks = "
@@ -85,9 +89,11 @@ def _describe_job(job: ResolvedJob, units: Sequence[Unit]) -> Iterator[str]:
         yield "start: random weights, at step 0"
 
 
-def _describe_fit(job: ResolvedJob, custom_units: Sequence[Unit] | None) -> Iterator[str]:
+def _describe_fit(
+    job: ResolvedJob, custom_units: Sequence[Unit] | None, script_rule_of: ScriptRuleOf | None
+) -> Iterator[str]:
     cluster = Cluster.of(job.config.run.gpu_type)
-    prediction = Predictor(cluster, job.vocab_size, custom_units)(job.config)
+    prediction = Predictor(cluster, job.vocab_size, custom_units, script_rule_of)(job.config)
     if custom_units:
         yield f"memory: at least {describe_memory(prediction)}"
         yield "  activations are not counted, since those of a model or objective of your own depend on its data"

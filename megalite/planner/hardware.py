@@ -29,7 +29,7 @@ HOST_MEMORY_RATE = 150e9  # of a node, whose ranks all update their offloaded st
 HOST_MICROSECONDS = {
     "operator": (6, 22),
     "layer kernel": (12, 45),  # a matmul, a compiled function or attention
-    "dynamic attention": (200, 200),  # with dropout, a window, documents or CP: a replay runs it as written
+    "dynamic attention": (200, 200),  # with dropout, documents or CP: a replay runs it as written
     "collective": (55, 80),
     "CP collective": (120, 120),  # with the copies and the autograd calls around it
     "token dispatch": (125, 125),  # the dispatcher's and the experts' Python, for each all-to-all

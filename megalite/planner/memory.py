@@ -26,7 +26,7 @@ class Memory(NamedTuple):
     activations: int  # saved for backward
     deferred: int  # kept from B for the delayed wgrad
     gathered: int  # unsharded weights and gradients of the running units, under ZeRO-2 and 3
-    transient: int  # the running action's temporaries, pipeline messages and the step's tokens
+    transient: int  # the temporaries of the running action or of Muon, pipeline messages and the step's tokens
     host: int
 
     @property
@@ -80,6 +80,11 @@ def peak_memory(config: Config, model: ModelTrace, rank: PipelineRank, pp_rank: 
     if pipeline.schedule == "interleaved":
         neighbours = 2
     messages = 2 * neighbours * model.hidden_bytes  # one sent to each, and one on its way from each
+    transient = peak.transient + messages
+    if rank.matrix_update.peak_bytes > peak.activations + peak.deferred + gathered + transient:
+        peak = _DynamicMemory(0, 0, 0, 0)  # then the peak comes in the optimizer's step
+        gathered = 0
+        transient = rank.matrix_update.peak_bytes
     return Memory(
         weights=sum(bucket.weights for bucket in rank.buckets),
         gradients=sum(bucket.gradients for bucket in rank.buckets),
@@ -87,7 +92,7 @@ def peak_memory(config: Config, model: ModelTrace, rank: PipelineRank, pp_rank: 
         activations=peak.activations,
         deferred=peak.deferred,
         gathered=gathered,
-        transient=peak.transient + messages + config.microbatches * model.batch_bytes,
+        transient=transient + config.microbatches * model.batch_bytes,
         host=sum(bucket.host for bucket in rank.buckets),
     )
 

@@ -222,24 +222,26 @@ class MeteredKernels(Kernels):
         return Gemm(addmm_wgrad=not config.no_gradient_accumulation_fusion, grouped_mm=grouped_mm)
 
     def _flash_attn(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        window_size = options.get("window_size")
-        static = not (window_size or options.get("dropout_p"))
-        return self._causal_attention(q, k, v, q.shape[1], k.shape[1], window_size, static)
+        return self._causal_attention(q, k, v, q.shape[1], k.shape[1], options, not options.get("dropout_p"))
 
     def _flash_attn_varlen(self, q: Tensor, k: Tensor, v: Tensor, *lengths: Any, **options: Any) -> Tensor:
         """Attend as if each sample were one document, which is the most work."""
         _, _, max_seqlen_q, _ = lengths
         sequences = len(q) / max_seqlen_q
-        return self._causal_attention(q, k, v, max_seqlen_q, len(k) / sequences, options.get("window_size"), False)
+        return self._causal_attention(q, k, v, max_seqlen_q, len(k) / sequences, options, False)
 
     def _causal_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, queries: int, keys: float, window_size: Any, static: bool
-    ) -> Tensor:
+        self, q: Tensor, k: Tensor, v: Tensor, queries: int, keys: float, options: dict[str, Any], static: bool
+    ) -> Any:
         """A sequence has so many `queries` and, on average, `keys`."""
         keys_per_query = keys - queries / 2
-        if window_size:
-            keys_per_query = min(keys_per_query, window_size[0])
-        return _FusedAttention.apply(q, k, v, keys, keys_per_query, static, self._meter)
+        if "window_size" in options:
+            keys_per_query = min(keys_per_query, options["window_size"][0])
+        out = _FusedAttention.apply(q, k, v, keys, keys_per_query, static, self._meter)
+        if not options.get("return_attn_probs"):
+            return out
+        with self._meter.recording(False):  # the kernel's own log-sum-exp is counted
+            return out, q.new_empty(q.shape[:-1], dtype=torch.float32).mT
 
     def compile(self, function: Function, **options: Any) -> Function:
         return cast(Function, lambda *args: self._run_compiled(function, args)) if self.compiled else function

@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 from megalite.config.job import Config
 from megalite.config.parallel import ComputeConfig
 from megalite.core.layout import Layout, layout_of
+from megalite.core.optimizer.param_groups import ScriptRuleOf, param_groups
 from megalite.core.pipeline.partition import make_stages
 from megalite.core.pipeline.stage import recompute_segments
 from megalite.core.units import Unit
 from megalite.planner.hardware import INTER_NODE, Cluster
+from megalite.planner.matrix_update import matrix_update_cost
 from megalite.planner.memory import Memory, peak_memory
 from megalite.planner.meter import Meter, MeteredKernels, MeteredMPU
 from megalite.planner.timing import (
@@ -146,9 +148,16 @@ class Predictor:
     The model is the GPT of the flags. If `units` are given in its place, only their parameters are counted.
     """
 
-    def __init__(self, cluster: Cluster, vocab_size: int, units: Sequence[Unit] | None = None) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        vocab_size: int,
+        units: Sequence[Unit] | None = None,
+        script_rule_of: ScriptRuleOf | None = None,
+    ) -> None:
         self.cluster = cluster
         self._vocab_size = vocab_size
+        self._script_rule_of = script_rule_of
         self._meter = Meter(cluster)
         self._bucket_meter = Meter(cluster)  # apart, so that collecting a unit's garbage cannot change a bucket's size
         self._given_model = None if units is None else ModelTrace.of_parameters(units)
@@ -184,17 +193,26 @@ class Predictor:
     def _rank(
         self, stages: Sequence[Sequence[UnitTrace]], model: ModelTrace, layout: Layout, config: Config
     ) -> PipelineRank:
-        tracer = self._cached(("tracer", layout), lambda: BucketTracer(config, self._bucket_meter))
+        group_of = self._cached("param groups", lambda: param_groups(config, self._script_rule_of))
+        tracer = self._cached(("tracer", layout), lambda: BucketTracer(config, self._bucket_meter, group_of))
         units = tuple(itertools.chain(*stages))
         key = "buckets", units, layout, config.parallel
         buckets, buckets_by_unit = self._cached(key, lambda: tracer.rank_buckets(units, model, config.parallel))
         unit_buckets = iter(buckets_by_unit)
         rank_stages = []
         for stage in stages:
-            depths = _recompute_depths(tuple(trace.unit.is_layer for trace in stage), config.compute)
+            depths = _recompute_depths(
+                tuple(trace.unit.is_layer or trace.unit.is_mtp_layer for trace in stage), config.compute
+            )
             pairs = zip(stage, depths, strict=True)
             rank_stages.append(tuple(StageUnit(trace, next(unit_buckets), depth) for trace, depth in pairs))
-        return PipelineRank(rank_stages, buckets)
+        # Equal layers are one object here, and each has weights of its own. A shared weight counts once.
+        specs = [spec for unit in units for spec in unit.specs if spec not in model.shared_params]
+        specs += dict.fromkeys(spec for unit in units for spec in unit.specs if spec in model.shared_params)
+        matrix_update = self._cached(
+            ("matrix update", *key), lambda: matrix_update_cost(specs, group_of, config, self.cluster)
+        )
+        return PipelineRank(rank_stages, buckets, matrix_update)
 
     def _stages(self, config: Config, model: ModelTrace) -> list[slice]:
         def partition() -> list[slice]:
@@ -223,7 +241,9 @@ class Predictor:
 @functools.lru_cache(maxsize=4096)
 def _recompute_depths(is_layer: tuple[bool, ...], compute: ComputeConfig) -> list[int]:
     """Return `StageUnit.recompute_depth` for a stage's units. Equal layers are one object, so each gets a stand-in."""
-    units: Any = [SimpleNamespace(index=index, is_layer=layer) for index, layer in enumerate(is_layer)]
+    units: Any = [
+        SimpleNamespace(index=index, is_layer=layer, is_mtp_layer=False) for index, layer in enumerate(is_layer)
+    ]
     depths: list[int] = []
     for segment in recompute_segments(units, compute):
         depths += range(1, len(segment.units) + 1) if segment.recomputed else [0]

@@ -92,7 +92,10 @@ def _time_tail(
         all_reduce = cluster.collective("all-reduce", (0, last_stage_rank), tied_grads)
         tail += all_reduce.seconds
         traffic.update(all_reduce.traffic("PP"))
-    return tail, len(rank.buckets) * cluster.host_call("update")
+    matrix_update = rank.matrix_update
+    traffic.update(matrix_update.exchange.traffic("Muon"))
+    tail += matrix_update.seconds + matrix_update.exchange.seconds
+    return tail, len(rank.buckets) * cluster.host_call("update") + matrix_update.host_seconds
 
 
 def _exposed_seconds(collectives: Sequence[CommCost], overlapped: bool, compute_seconds: float) -> float:
@@ -183,6 +186,7 @@ def simulate_step(config: Config, ranks: Sequence[RankTime], latency: float) -> 
     busiest = max(rank.microbatch_seconds for rank in ranks)
     end = (config.microbatches - simulated) * busiest + max(spans[actions[-1]].end for actions in schedule)
     bubble = max(end / (config.microbatches * busiest) - 1, 0)
-    traffic = {axis: float(max(rank.traffic[axis] for rank in ranks)) for axis in ("TP", "CP", "EP", "PP", "DP")}
+    axes = ("TP", "CP", "EP", "PP", "DP", "Muon")
+    traffic = {axis: float(max(rank.traffic[axis] for rank in ranks)) for axis in axes}
     seconds = end + max(rank.tail_seconds for rank in ranks)  # the gradient norm makes every rank wait for the last
     return StepTime(seconds, bubble, {axis: sent for axis, sent in traffic.items() if sent})

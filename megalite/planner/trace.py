@@ -16,17 +16,18 @@ from megalite.config.parallel import ComputeConfig, ParallelConfig
 from megalite.core.kernels.fp8 import Fp8Gemm
 from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
-from megalite.core.optimizer.update_rules import param_group
+from megalite.core.optimizer.param_groups import ParamGroupOf
 from megalite.core.pipeline.schedules import ActionType, B, F, W
 from megalite.core.pipeline.stage import Stage
 from megalite.core.sharding import ParamSpec
 from megalite.core.tensor_parallel.linear import parallel_linears
-from megalite.core.units import Context, Unit, unit_params, unit_specs
+from megalite.core.units import Context, Hidden, Unit, tensors_of, token_counters_of, unit_params, unit_specs
 from megalite.core.zero.buckets import Bucket, BucketPolicy
 from megalite.core.zero.store import BucketInfo, ParameterStore, bucket_contents, choose_policies, main_grad_dtype
 from megalite.model.gpt import NextTokenLoss, build_gpt
 from megalite.model.setup import ModelSetup
 from megalite.planner.hardware import HOST_MEMORY_RATE, CommCost
+from megalite.planner.matrix_update import MatrixUpdateCost
 from megalite.planner.meter import (
     META,
     Meter,
@@ -98,21 +99,23 @@ def trace_gpt(config: Config, mpu: MeteredMPU, kernels: MeteredKernels, vocab_si
         setup = ModelSetup(config.model, config.compute, mpu, vocab_size=vocab_size, seq_length=config.data.seq_length)
         setup.kernels = kernels
         gpt = build_gpt(setup, first_layer_of.values())
-        units = [*gpt.units, NextTokenLoss(setup, gpt)]
+        objective = NextTokenLoss(setup, gpt)
+        units = [*gpt.units, objective]
         specs_of = unit_specs(unit_params(units))
         store = ParameterStore([units], mpu, kernels.dtype, ParallelConfig(), gemm=kernels.gemm)
         store.grad_reducer.zero_grad()
         batch = _meta_batch(config)
         count = torch.ones((), dtype=torch.float64, device=META)
-        context = Context(batch=batch, training=True, mean_count=count, sink=store.grad_reducer)
+        counts = dict.fromkeys(token_counters_of(objective), count)
+        context = Context(batch=batch, training=True, mean_count=count, mean_counts=counts, sink=store.grad_reducer)
 
-        kind_of = dict(zip(gpt.units[1:-1], first_layer_of, strict=True))
+        kind_of = dict(zip([unit for unit in units if unit.is_layer], first_layer_of, strict=True))
         for block, kind in kind_of.items():
             if kind.fp8:
                 _use_fp8(block, kernels)
 
         traces = []
-        hidden = None
+        hidden: Hidden = None
         hidden_bytes = context_bytes = 0
         for unit in units:
             live_before = meter.live_bytes
@@ -132,9 +135,9 @@ def trace_gpt(config: Config, mpu: MeteredMPU, kernels: MeteredKernels, vocab_si
             hidden_bytes = hidden_bytes or bytes_of(hidden)
             context_bytes += cached_bytes
 
-    embedding, *blocks, norm, head = traces
-    block_of = dict(zip(first_layer_of, blocks, strict=True))
-    in_order = [embedding, *(block_of[kind] for kind in kinds), norm, head]
+    block_of = {kind_of[trace.unit]: trace for trace in traces if trace.unit.is_layer}
+    embedding, *after_blocks = (trace for trace in traces if not trace.unit.is_layer)
+    in_order = [embedding, *(block_of[kind] for kind in kinds), *after_blocks]
     return ModelTrace(in_order, hidden_bytes, bytes_of(list(batch.values())), context_bytes)
 
 
@@ -148,9 +151,9 @@ def _use_fp8(block: Unit, kernels: MeteredKernels) -> None:
 
 
 def _run_stage(
-    units: list[Unit], like_input: Tensor | None, store: ParameterStore, context: Context, meter: Meter, config: Config
-) -> tuple[dict[ActionType, Usage], Tensor | None, int]:
-    """Return the usage of F, B and W, an unmetered tensor like the output, and the bytes alive between B and W."""
+    units: list[Unit], like_input: Hidden, store: ParameterStore, context: Context, meter: Meter, config: Config
+) -> tuple[dict[ActionType, Usage], Hidden, int]:
+    """Return the usage of F, B and W, unmetered tensors like the output, and the bytes alive between B and W."""
     delay_wgrad = config.pipeline_shape.splits_backward
     stage = Stage(units, store, ComputeConfig(no_block_replay=True), delay_wgrad=delay_wgrad)
     stage.begin(training=True)
@@ -168,7 +171,7 @@ def _run_stage(
     with meter.measure() as backward:
         for _ in units:
             meter.charge_host("unit")
-        stage.backward(0, [output_grad], last_microbatch=False)
+        stage.backward(0, tensors_of(output_grad), last_microbatch=False)
     del unit_input, output_grad
     live_after_backward = meter.live_bytes
     with meter.measure() as wgrad:
@@ -197,7 +200,9 @@ def _add_sync_stalls(actions: Mapping[ActionType, Usage], *, recomputed: bool) -
         actions[B].stall_seconds = max(actions[B].stall_seconds, forward.stall_seconds)
 
 
-def _empty_like(hidden: Any) -> Tensor | None:
+def _empty_like(hidden: Any) -> Any:
+    if isinstance(hidden, tuple):
+        return tuple(map(torch.empty_like, hidden))
     return None if hidden is None else torch.empty_like(hidden)
 
 
@@ -239,15 +244,16 @@ class StageUnit(NamedTuple):
 class PipelineRank:
     stages: Sequence[tuple[StageUnit, ...]]  # its virtual stages
     buckets: Sequence[BucketTrace]  # each once, though units may share one
+    matrix_update: MatrixUpdateCost
 
 
 class BucketTracer:
     """Builds the buckets of one layout. Each unit's biases and norms count as a bucket, though the store joins them."""
 
-    def __init__(self, config: Config, meter: Meter) -> None:
+    def __init__(self, config: Config, meter: Meter, param_group_of: ParamGroupOf) -> None:
         self._meter = meter
         self._mpu = MPU(replace(layout_of(config), pp=1), 0, META, detached=True)
-        self._param_group_of = functools.partial(param_group, config.optimizer)
+        self._param_group_of = param_group_of
         self._param_dtype = getattr(torch, config.compute.precision)
         self._grad_dtype = main_grad_dtype(self._param_dtype, config.parallel)
         self._contents: dict[UnitTrace, list[tuple[list[ParamSpec], BucketInfo]]] = {}

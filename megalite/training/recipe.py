@@ -1,12 +1,16 @@
-"""What a job trains: the functions that make its model, objective and data. Importing this does not import torch."""
+"""What a job trains: the functions that make its model, objective, data and update rules. This imports no torch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from megalite.core.optimizer.param_groups import ScriptRuleOf
+    from megalite.core.optimizer.update_rules import UpdateRule
+    from megalite.core.sharding import ParamSpec
     from megalite.core.units import Model, Objective
     from megalite.data.dataloader import Dataset
     from megalite.model.setup import Setup
@@ -14,6 +18,7 @@ if TYPE_CHECKING:
     ModelFunction = Callable[[Setup], Model]
     ObjectiveFunction = Callable[[Setup, Model], Objective]
     DatasetFunction = Callable[[Setup, tuple[int, int, int]], Sequence[Dataset | None]]
+    UpdateRuleFunction = Callable[[Setup, ParamSpec], UpdateRule | None]
 
 
 def gpt(setup: Setup) -> Model:
@@ -39,3 +44,7 @@ class Recipe:
     model: ModelFunction = gpt
     objective: ObjectiveFunction = next_token_loss
     dataset: DatasetFunction | None = None  # None reads the data flags
+    update_rule: UpdateRuleFunction | None = None  # None follows --optimizer
+
+    def script_rules(self, setup: Setup) -> ScriptRuleOf | None:
+        return partial(self.update_rule, setup) if self.update_rule else None

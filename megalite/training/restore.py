@@ -9,10 +9,11 @@ from megalite.checkpoint.folder import check_writable
 from megalite.checkpoint.load import load_checkpoint
 from megalite.checkpoint.resume import ResolvedJob
 from megalite.core.optimizer.lr_scheduler import LRScheduler
-from megalite.core.optimizer.update_rules import update_rule
+from megalite.core.optimizer.param_groups import optimizer_states
 from megalite.core.train_state import TrainState
 from megalite.core.units import Objective
 from megalite.errors import Report, UserError
+from megalite.training.recipe import Recipe
 from megalite.training.schedule_check import RemainingSchedule, check_schedule
 from megalite.training.trainer import Trainer
 
@@ -45,10 +46,12 @@ def resumes_optimizer(job: ResolvedJob) -> bool:
     return requeued or not flags.no_load_optim
 
 
-def check_optimizer(job: ResolvedJob, report: Report) -> None:
+def check_optimizer(job: ResolvedJob, recipe: Recipe, report: Report) -> None:
+    """The states of a script's own rules are known only with the model, and so are checked as they are loaded."""
     name = job.config.optimizer.optimizer
     if job.source and resumes_optimizer(job):
-        if not set(update_rule(job.config.optimizer).states) <= set(job.source.checkpoint.states):
+        missing = set(optimizer_states(job.config.optimizer)) - set(job.source.checkpoint.states)
+        if missing and not (recipe.update_rule and len(job.source.checkpoint.states) > 1):
             raise UserError(f"the checkpoint has no state for --optimizer {name}; add --no-load-optim or --finetune")
     elif job.resumed and not job.config.run.skip_train:
         report("--no-load-optim: the moments, the loss scale and the learning-rate schedule start afresh")

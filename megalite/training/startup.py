@@ -23,10 +23,12 @@ from megalite.core.kernels.backends import Kernels, keep_freed_memory
 from megalite.core.kernels.fp8 import check_fp8_support
 from megalite.core.mpu import MPU
 from megalite.core.pipeline.partition import describe_stages
+from megalite.core.sharding import count_parameters
 from megalite.core.units import Model, Objective, Unit
 from megalite.data.dataloader import JobData, open_data
 from megalite.errors import CorruptCheckpointError, Report, UserError, some_of
 from megalite.model.attention import DotProductAttention
+from megalite.model.gpt import NextTokenLoss
 from megalite.model.inputs import Dropout
 from megalite.model.setup import Setup
 from megalite.streams import print_line
@@ -86,7 +88,7 @@ def _start_from(
     job = resolve_and_report(config, source, recipe, report, mpu.world)
     config = job.config
     scheduler = restore.scheduler_of(job)
-    restore.check_optimizer(job, report)
+    restore.check_optimizer(job, recipe, report)
     restore.check_remaining_schedule(job, report)
     all_ranks_or_raise(mpu.world, lambda: None if mpu.rank else restore.check_save_folder(job, report))
     setup = Setup(config, mpu, job.tokenizer, job.vocab_size)
@@ -100,7 +102,7 @@ def _start_from(
     kernels = setup.kernels
     model, objective = build_model(setup, recipe, config.run.seed)
     local_changes = modifications(model, objective)
-    trainer = Trainer(config, mpu, kernels, model, objective, scheduler)
+    trainer = Trainer(config, mpu, kernels, model, objective, scheduler, recipe.script_rules(setup))
     changes = union(mpu.world.gather_json(local_changes))
     if not quiet:
         _report_job(trainer, kernels, report)
@@ -152,6 +154,8 @@ def build_model(setup: Setup, recipe: Recipe, seed: int) -> tuple[Model, Objecti
     objective = recipe.objective(setup, model)
     if not isinstance(objective, Objective):
         raise UserError("the objective function must return a megalite.Objective")
+    if setup.model_config.mtp_num_layers and not any(isinstance(each, NextTokenLoss) for each in objective.modules()):
+        raise UserError("--mtp-num-layers needs megalite.next_token_loss as the objective, or within it")
     if setup.mpu.rank == 0:
         for warning in _model_warnings(setup, [*model.units, objective]):
             print_line(f"warning: {warning}")
@@ -185,7 +189,7 @@ def _check_sublayers(unit: Unit) -> None:
 def _report_job(trainer: Trainer, kernels: Kernels, report: Report) -> None:
     config = trainer.config
     mpu = trainer.mpu
-    parameters = sum(spec.box.numel for spec in trainer.store.specs.values())
+    parameters = count_parameters(trainer.store.specs.values())
     micro_batch = config.run.micro_batch_size
     report(
         f"{parameters:,} parameters in {config.compute.precision} on {mpu.world.size} x {mpu.device.type}: "

@@ -18,8 +18,8 @@ from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
 from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.core.optimizer.optimizer import Optimizer, clip_coefficient
-from megalite.core.optimizer.update_rules import param_group
-from megalite.core.pipeline.executor import PipelineExecutor
+from megalite.core.optimizer.param_groups import ScriptRuleOf, param_groups
+from megalite.core.pipeline.executor import MessageType, PipelineExecutor
 from megalite.core.pipeline.partition import make_stages
 from megalite.core.pipeline.program import Program, add_communication
 from megalite.core.pipeline.schedules import forward_schedule, training_schedule
@@ -27,7 +27,18 @@ from megalite.core.pipeline.stage import Stage
 from megalite.core.rng import init_shard
 from megalite.core.tensor_parallel.activations import ActivationSharding
 from megalite.core.train_state import LossScale, TrainState
-from megalite.core.units import Context, Microbatch, Model, Objective, StatsModule, Unit, loss_names
+from megalite.core.units import (
+    Context,
+    Microbatch,
+    Model,
+    Objective,
+    StatsModule,
+    TokenCounter,
+    Unit,
+    accumulation_dtype,
+    loss_names,
+    token_counters_of,
+)
 from megalite.core.zero.store import ParameterStore
 from megalite.training.bad_steps import count_skipped_step, describe_spike, locate_non_finite, track_grad_norm
 
@@ -83,7 +94,14 @@ class Trainer:
     """One rank's part of a model, with its optimizer and the run's progress."""
 
     def __init__(
-        self, config: Config, mpu: MPU, kernels: Kernels, model: Model, objective: Objective, scheduler: LRScheduler
+        self,
+        config: Config,
+        mpu: MPU,
+        kernels: Kernels,
+        model: Model,
+        objective: Objective,
+        scheduler: LRScheduler,
+        script_rule_of: ScriptRuleOf | None = None,
     ) -> None:
         self.config = config
         self.mpu = mpu
@@ -93,11 +111,11 @@ class Trainer:
         self.units = [*model.units, objective]
         self.stages = make_stages(config, self.units)
         stage_ranks = config.pipeline_shape.stage_ranks
-        group_of = functools.partial(param_group, config.optimizer)
+        group_of = param_groups(config, script_rule_of)
         self.store = ParameterStore(
             self.stages, mpu, kernels.dtype, config.parallel, stage_ranks, kernels.gemm, group_of
         )
-        self.optimizer = Optimizer(self.store, kernels)
+        self.optimizer = Optimizer(self.store, kernels, mpu)
         self._kernels = kernels
         dynamic_scale = config.compute.fp16 and config.optimizer.loss_scale is None
         self.progress = TrainState(loss_scale=LossScale.initial(config.optimizer) if dynamic_scale else None)
@@ -109,7 +127,7 @@ class Trainer:
             if stage_ranks[number] == mpu.pp.index
         }
         self._executor = PipelineExecutor(
-            local_stages, len(self.stages), self.store.param_gatherer, mpu, self._message_shapes(), kernels.dtype
+            local_stages, len(self.stages), self.store.param_gatherer, mpu, self._message_types()
         )
         self._program = functools.cache(self._build_program)
         self._executor.warm_up_p2p(self._program(microbatches=1, training=True))
@@ -231,16 +249,21 @@ class Trainer:
 
     def _run_pipeline(self, microbatches: Sequence[Microbatch], *, training: bool) -> LocalResult:
         mpu = self.mpu
+
         # Tokens are counted first, because the output head computes its gradients in the forward pass.
-        local_count = torch.stack([_counted_tokens(microbatch.tensors) for microbatch in microbatches]).sum()
-        token_count = mpu.dp.all_reduce(local_count).wait()
+        def count(counter: TokenCounter) -> Tensor:
+            local_count = torch.stack([counter(microbatch.tensors) for microbatch in microbatches]).sum()
+            return mpu.dp.all_reduce(local_count).wait()
+
+        token_count = count(_counted_tokens)
         # The objective is the mean of `loss_count` losses, one for each microbatch and rank. The next-token loss is a
         # sum over `mean_count`, so that mean is the global batch's token mean. TP ranks return the same loss, and so
         # count in the first number but not in the second.
         loss_count = len(microbatches) * mpu.intra_stage.size
         distinct_losses = len(microbatches) * mpu.data.size * mpu.cp.size
-        nonzero_count = torch.where(token_count > 0, token_count, 1)
-        mean_count = nonzero_count / distinct_losses
+        mean_count = _nonzero(token_count) / distinct_losses
+        counters = token_counters_of(self.objective) if training else []
+        mean_counts = {counter: _nonzero(count(counter)) / distinct_losses for counter in counters}
 
         def make_context(index: int) -> Context:
             return Context(
@@ -249,6 +272,7 @@ class Trainer:
                 first_sample=microbatches[index].first_sample,
                 inputs=self.model.prepare(microbatches[index], training),
                 mean_count=mean_count,
+                mean_counts=mean_counts,
                 loss_gradient=self.loss_scale / loss_count,
                 sink=self.store.grad_reducer if training else None,
             )
@@ -282,11 +306,18 @@ class Trainer:
         schedule = training_schedule if training else forward_schedule
         return add_communication(schedule(self.config.pipeline_shape, microbatches))[self.mpu.pp.index]
 
-    def _message_shapes(self) -> list[tuple[int, ...]]:
+    def _message_types(self) -> list[MessageType]:
+        model = self.config.model
         tokens = self.config.run.micro_batch_size * self.config.data.seq_length // self.mpu.cp.size
-        declared: Any = self.model.hidden_shape or (tokens, self.config.model.hidden_size)
+        declared: Any = self.model.hidden_shape or (tokens, model.hidden_size)
         full_shapes = declared if isinstance(declared[0], Sequence) else [declared]
-        return [ActivationSharding(self.mpu).local_shape(shape) for shape in full_shapes]
+        shapes = [ActivationSharding(self.mpu).local_shape(shape) for shape in full_shapes]
+        dtype = self._kernels.dtype
+        residual_dtype = accumulation_dtype(dtype) if model.fp32_residual_connection else dtype
+        types: list[MessageType] = [[(residual_dtype, shape) for shape in shapes] for _ in self.stages[1:]]
+        if types and self.config.pipeline.mtp_before_last_stage:  # the normalized outputs of the trunk and each depth
+            types[-1] = [(dtype, shapes[0])] * (1 + model.mtp_num_layers)
+        return types
 
 
 def _stats_modules(units: Sequence[Unit]) -> list[StatsModule]:
@@ -316,6 +347,10 @@ def _mean_by_name(metrics_by_module: Iterable[Mapping[str, float]]) -> dict[str,
         for name, value in metrics.items():
             values[name].append(value)
     return {name: statistics.fmean(each) for name, each in values.items()}
+
+
+def _nonzero(count: Tensor) -> Tensor:
+    return torch.where(count > 0, count, 1)
 
 
 def _counted_tokens(batch: Mapping[str, Tensor]) -> Tensor:

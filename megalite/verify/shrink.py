@@ -45,6 +45,8 @@ def prepare(config: Config, recipe: Recipe, *, may_change_layout: bool) -> tuple
             config = config.with_flags(tokenizer_type="NullTokenizer", vocab_size=eod, null_tokenizer_eod_id=None)
             recipe = dataclasses.replace(recipe, dataset=generated_data)
             notes.append(f"Its data is generated: short documents of skewed ids, in a vocabulary of {eod + 1}.")
+    if original.pipeline.mtp_before_last_stage and config.pipeline.pipeline_model_parallel_layout is None:
+        config = _with_mtp_before_last_stage(config)
     # Under a launcher, the check's checkpoints go beside the job's own, where all of its nodes can reach them.
     scratch = None if may_change_layout else config.checkpoint.save or "."
     config = config.with_flags(
@@ -114,6 +116,17 @@ def _default_stages(config: Config) -> dict[str, Any]:
     return values
 
 
+def _with_mtp_before_last_stage(config: Config) -> Config:
+    """Give a shrunk job a layout in which multi-token prediction is still apart from the head."""
+    stages = len(config.pipeline_shape.stage_ranks) - 1
+    if not stages:
+        return config
+    each, spare = divmod(config.model.num_layers, stages)
+    layers = "|".join("t" * (each + 1 if stage < spare else each) for stage in range(stages))
+    layout = f"E{layers}{'m' * config.model.mtp_num_layers}|L"
+    return config.with_flags(pipeline_model_parallel_layout=layout, num_virtual_stages_per_pipeline_rank=None)
+
+
 def _too_large(config: Config, recipe: Recipe) -> bool:
     def too_large_with(vocab_size: int) -> bool:
         per_token = flops_per_token(config.model, vocab_size, config.data.seq_length)
@@ -148,8 +161,7 @@ def _smaller_model(config: Config, *, keep_samples: bool) -> Config:
         seq_length = min(seq_length, math.lcm(2 * cp * columns, 32))
         values |= {"seq_length": seq_length, "max_position_embeddings": seq_length, "padded_vocab_size": None}
     micro_batch_size = min(config.run.micro_batch_size, max(rows, 2))
-    shards_tokens = config.parallel.activation_sharding == "sequence" or model.num_experts
-    if not shards_tokens or micro_batch_size * seq_length % (cp * rows * columns) == 0:
+    if not config.shards_tokens or micro_batch_size * seq_length % (cp * rows * columns) == 0:
         microbatches = min(config.microbatches, pipeline.ranks + 1)
         values["micro_batch_size"] = micro_batch_size
         values["global_batch_size"] = microbatches * micro_batch_size * config.data_parallel_size
@@ -181,6 +193,15 @@ def _smaller_widths(config: Config) -> dict[str, Any]:
         "num_query_groups": kv_heads if model.group_query_attention else model.num_query_groups,
         "kv_channels": min(model.head_size, 16),
     }
+    if model.multi_latent_attention:
+        rank = math.lcm(rows, columns, 8)
+        values["num_attention_heads"] = values["num_query_groups"] = math.lcm(columns, 2)
+        values["kv_lora_rank"] = min(model.kv_lora_rank, 2 * rank)
+        values["q_lora_rank"] = model.q_lora_rank and min(model.q_lora_rank, 3 * rank)
+        values |= {name: min(getattr(model, name), 8) for name in ("qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")}
+        del values["kv_channels"]
+    if model.use_mup:  # about the same multiplier
+        values["mup_base_hidden_size"] = math.ceil(values["hidden_size"] / model.mup_width_multiplier)
     if model.window_size:
         values["window_size"] = "5,0"
     if model.rotary_channels and model.rotary_percent < 1 and model.head_size > 16:
@@ -195,6 +216,7 @@ def _smaller_widths(config: Config) -> dict[str, Any]:
         values |= {"num_experts": experts, "moe_router_topk": min(model.moe_router_topk, 2)}
         if model.moe_router_group_topk:
             values |= {"moe_router_num_groups": 4, "moe_router_group_topk": min(model.moe_router_group_topk, 2)}
+            values["moe_router_group_score_topk"] = model.moe_router_group_score_topk and 2
     return values
 
 

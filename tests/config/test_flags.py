@@ -186,8 +186,8 @@ def test_problems_of_stored_flags_join_the_others():
         raise UserError("no checkpoint")
 
     assert problems("--bf16 1", base="", stored_flags=unreadable)[1:] == ["no checkpoint"]
-    (problem,) = problems("", stored_flags=lambda given: {"position_embedding_type": "yarn"})
-    assert problem.startswith("the checkpoint's --position-embedding-type yarn is not supported")
+    (problem,) = problems("", stored_flags=lambda given: {"position_embedding_type": "mrope"})
+    assert problem.startswith("the checkpoint's --position-embedding-type mrope is not supported")
 
 
 def test_a_flag_error_does_not_wait_for_torch():

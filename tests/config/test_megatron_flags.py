@@ -34,6 +34,7 @@ def test_a_flag_is_in_one_class_only():
 def test_advice_names_only_flags_that_work():
     known = flag_table()
     advice = [*(group.instead or group.reason for group in known.groups), *known.spellings.values()]
+    advice += known.value_spellings.values()
     advice += [flag.name for group in known.groups for flag in group.unless]
     advice += [*known.forks.values(), *known.values.values(), *known.values]
     of_other_programs = {"--max-restarts", "--to-hf"}
@@ -74,8 +75,8 @@ def test_no_default_of_megatron_core_is_refused():
 @pytest.mark.parametrize(
     "flags",
     [
-        "--glu-linear-offset 0e0 --fim-rate=.00",
-        "--glu-linear-offset 2 --glu-linear-offset 0",
+        "--error-injection-rate 0e0 --fim-rate=.00",
+        "--fim-rate 0.5 --fim-rate 0",
         "--main-grads-dtype fp32 --transformer-impl local --data-impl mmap --spec local",
         "--moe-token-drop-policy position --cp-comm-type a2a p2p",
         "--local_rank=0 --DDP-impl local --no-query-key-layer-scaling --overlap-p2p-communication",
@@ -91,9 +92,6 @@ def test_harmless_values_pass(flags):
     "flags",
     [
         "--apply-residual-connection-post-layernorm",
-        "--no-rope-freq 4",
-        "--softmax-type learnable",
-        "--glu-linear-offset 1",
         "--init-method-xavier-uniform",
         "--apply-wd-to-qk-layernorm",
         "--main-params-dtype fp16",

@@ -89,15 +89,15 @@ def test_the_fields_of_release_0_1_are_frozen_and_still_exist():
 def test_a_script_overrides_megatrons_other_flags_without_a_notice():
     def add(parser):
         parser.add_argument("--mask-prob", type=float, default=0.15)
-        parser.add_argument("--mtp-num-layers", type=int, required=True)
+        parser.add_argument("--mamba-num-heads", type=int, required=True)
         parser.add_argument("--encoder-num-layers", "-e", nargs=2)
         parser.add_argument("--deepspeed", action="store_true")
 
-    config = parse("--mtp-num-layers 4 -e 5 6 --deepspeed", extra_flags=add)
-    expected = {"mask_prob": 0.15, "mtp_num_layers": 4, "encoder_num_layers": ["5", "6"], "deepspeed": True}
+    config = parse("--mamba-num-heads 4 -e 5 6 --deepspeed", extra_flags=add)
+    expected = {"mask_prob": 0.15, "mamba_num_heads": 4, "encoder_num_layers": ["5", "6"], "deepspeed": True}
     assert dict(config.script_flags) == expected
     assert (config.model.num_layers, config.flags_without_effect) == (2, ())
-    assert len(problems("--mtp-num-layers x --sede 1 --lr x", extra_flags=add)) == 3
+    assert len(problems("--mamba-num-heads x --sede 1 --lr x", extra_flags=add)) == 3
 
 
 @pytest.mark.parametrize(("name", "rest"), [("--optimizer", "soap"), ("--window-size", "4,0 --use-legacy-models")])

@@ -22,9 +22,9 @@ from megalite.core.rng import DropoutMasks
 from megalite.data.dataloader import Collator
 from megalite.training.recipe import Recipe
 from tests.null_gpu import Machine, sanitizing, tracing
-from tests.support.jobs import CP2, SP, TP2
+from tests.support.jobs import CP2, SP, TP2, WINDOWS
 from tests.support.observe import OperatorObserver, warm_step
-from tests.support.on_null_gpu import ROUNDING, WINDOWS, checked_kernels
+from tests.support.on_null_gpu import ROUNDING, checked_kernels
 
 A100, H100 = Machine(sm=80), Machine(sm=90)
 EVERY_PACKAGE = {"flash_attn": True, "flash_attn_3": True}

@@ -14,9 +14,10 @@ from tests.support.jobs import (
     PP3,
     SP,
     TP2,
+    WINDOWS,
     assert_same_run,
 )
-from tests.support.on_null_gpu import WINDOWS, checked_kernels, one_step
+from tests.support.on_null_gpu import checked_kernels, one_step
 
 MACHINES = {
     "A100": Machine(sm=80),

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from megalite.config.model import ModelConfig
+from megalite.config import model_specs
 from tests.support.data import failure, snapshot
 from tests.support.hf import (
     GPT2_FLAGS,
@@ -112,13 +112,13 @@ def test_what_transformers_cannot_express_is_refused_with_every_reason(tmp_path,
 
 def test_a_layer_variant_that_no_family_knows_is_not_lost_in_silence(tmp_path, capsys, monkeypatch):
     saved_run(tmp_path / "ckpt", LLAMA)
-    usual = ModelConfig._attention_spec
+    usual = model_specs._attention_spec
 
     def without_rope_in_layer_1(config, layer):
         is_the_checkpoints = config.hidden_dropout > 0  # a llama's config.json cannot give that
         return replace(usual(config, layer), rope=None) if is_the_checkpoints and layer == 1 else usual(config, layer)
 
-    monkeypatch.setattr(ModelConfig, "_attention_spec", without_rope_in_layer_1)
+    monkeypatch.setattr(model_specs, "_attention_spec", without_rope_in_layer_1)
     message = failure(capsys, "convert", "--load", tmp_path / "ckpt", "--to-hf", tmp_path / "hf")
     assert "cannot express this model: layer 1 has another mixer.rope" in message
     assert not (tmp_path / "hf").exists()

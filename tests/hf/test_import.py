@@ -105,7 +105,11 @@ def test_an_imported_model_trains_and_then_resumes_in_its_own_folder(tmp_path, c
         ("gpt2", {"model_type": "bert"}, ["bert", "qwen3"]),
         ("gpt2", {"n_layer": 2}, ["does not explain: transformer.h.2"]),
         ("gpt2", {"n_inner": 40, "tie_word_embeddings": False}, ["missing tensors: lm_head", r"\(24, 42\), not"]),
-        ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 4}, "hidden_act": "gelu"}, ["yarn", "hidden_act"]),
+        (
+            "qwen3",
+            {"rope_scaling": {"type": "longrope", "factor": 4}, "hidden_act": "gelu"},
+            ["longrope", "hidden_act"],
+        ),
         ("qwen3", {"layer_types": ["linear_attention"] * 3, "is_causal": False}, ["layer_types", "is_causal"]),
         ("qwen3", {"tie_word_embeddings": True}, ["but they differ"]),
         ("mistral", {"layer_types": MIXED, "partial_rotary_factor": 0.5}, ["layer_types", "partial_rotary"]),
@@ -114,7 +118,7 @@ def test_an_imported_model_trains_and_then_resumes_in_its_own_folder(tmp_path, c
             {"quantization_config": {"bits": 4}, "auto_map": {"AutoModelForCausalLM": "x.Y"}},
             ["quant", "code"],
         ),
-        ("llama 3", {"rope_parameters": LLAMA3 | {"high_freq_factor": 2.0}}, ["high_freq_factor 2.0"]),
+        ("llama 3", {"rope_parameters": LLAMA3 | {"high_freq_factor": 0.5}}, ["must be below"]),
         ("llama 3", {"num_key_value_heads": 4}, ["does not divide"]),
     ],
 )

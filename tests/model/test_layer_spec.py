@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import pytest
 
 from megalite.checkpoint.resume import find_resume_source, resolve_job
-from megalite.config.model import ModelConfig, flops_per_token
+from megalite.config import model_specs
+from megalite.config.model import flops_per_token
 from megalite.model.block import SUBLAYERS
 from megalite.model.mlp import MLP
 from megalite.planner.hardware import Cluster
@@ -37,8 +38,8 @@ def test_a_new_kind_of_layer_reaches_the_flops_the_planner_and_verify(monkeypatc
         return flops_per_token(config.model, 1000, 512), prediction.memory.weights, prediction.time.seconds
 
     flops, weights, seconds = measure()
-    usual = ModelConfig._feed_forward_spec
-    monkeypatch.setattr(ModelConfig, "_feed_forward_spec", lambda c, n: WideMLPSpec() if n == 9 else usual(c, n))
+    usual = model_specs._feed_forward_spec
+    monkeypatch.setattr(model_specs, "_feed_forward_spec", lambda c, n: WideMLPSpec() if n == 9 else usual(c, n))
     monkeypatch.setitem(SUBLAYERS, WideMLPSpec, MLP)
     more_flops, more_weights, more_seconds = measure()
     extra_width = (16 - 4) * 1024
@@ -76,13 +77,13 @@ def test_flags_for_some_layers_give_those_layers():
 def test_fine_tuning_warns_of_a_variant_that_changes_no_shape(gpt2, tmp_path, monkeypatch):
     job = gpt2.plus("--train-iters 1 --eval-iters 0")
     job.plus(f"--save {tmp_path}").train()
-    usual = ModelConfig._attention_spec
+    usual = model_specs._attention_spec
 
     def with_a_window(config, layer):
         spec = usual(config, layer)
         return dataclasses.replace(spec, window=3) if layer == 2 and config.hidden_dropout == 0 else spec
 
-    monkeypatch.setattr(ModelConfig, "_attention_spec", with_a_window)
+    monkeypatch.setattr(model_specs, "_attention_spec", with_a_window)
     config, lines = job.plus(f"--load {tmp_path} --finetune --hidden-dropout 0 --attention-dropout 0").config, []
     resolve_job(config, find_resume_source(config.checkpoint), lines.append, own_data=False)
     assert lines == [

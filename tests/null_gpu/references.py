@@ -20,11 +20,15 @@ class _Attention(NamedTuple):
     bias: torch.Tensor | None = None
 
     def forward(self, q, k, v):
-        weights, kept = self._weights(q, k)
-        return [(_rounded(weights * kept, q) @ _by_head(v, q)).transpose(1, 2)]
+        """Return the output, and the log-sum-exp as [batch, seq, heads]."""
+        scores, kept = self._scores(q, k)
+        out = _rounded(scores.softmax(-1) * kept, q) @ _by_head(v, q)
+        return [out.transpose(1, 2), scores.logsumexp(-1).mT]
 
-    def backward(self, q, k, v, grad, out):
-        weights, kept = self._weights(q, k)
+    def backward(self, q, k, v, grad, out, lse=None):
+        """Like the flash kernels, it trusts the `out` and the `lse` that it is given."""
+        scores, kept = self._scores(q, k)
+        weights = scores.softmax(-1) if lse is None else (scores - lse.mT[..., None]).exp()
         grad, out = _by_head(grad, q), _by_head(out, q)
         mean_grads = (grad * out).sum(-1, keepdim=True)
         score_grads = _rounded(weights * (grad @ _by_head(v, q).mT * kept - mean_grads), q) * self._scale(q)
@@ -35,8 +39,8 @@ class _Attention(NamedTuple):
     def _scale(self, q):
         return self.scale or q.shape[-1] ** -0.5
 
-    def _weights(self, q, k):
-        """[batch, heads, queries, keys]: the softmax, and dropout's factors."""
+    def _scores(self, q, k):
+        """[batch, heads, queries, keys]: the masked scores, and dropout's factors."""
         scores = _by_head(q, q) @ _by_head(k, q).mT * self._scale(q)
         if self.bias is not None:
             scores += self.bias
@@ -47,7 +51,7 @@ class _Attention(NamedTuple):
         if self.window is not None and self.window >= 0:
             scores.masked_fill_(distance > self.window, -torch.inf)
         draws = torch.rand(scores.shape, generator=torch.Generator().manual_seed(self.seed))
-        return scores.softmax(-1), (draws >= self.dropout) / (1 - self.dropout)
+        return scores, (draws >= self.dropout) / (1 - self.dropout)
 
 
 def _by_head(x, q):
@@ -70,7 +74,7 @@ def _by_document(function, tensors, query_offsets, key_offsets, most_queries, mo
         spans.append([slice(*span) for span in itertools.pairwise(offsets.tolist())])
     results = []
     for queries, keys in zip(*spans, strict=True):
-        rows = (queries, keys, keys, queries, queries)
+        rows = (queries, keys, keys, queries, queries, queries)
         results.append(function(*(x[None, own] for x, own in zip(tensors, rows, strict=False))))
     return [torch.cat(parts, dim=1)[0] for parts in zip(*results, strict=True)]
 
@@ -82,14 +86,14 @@ def _draw_seed():
 
 def _flash(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale=None, window_size_left=None, **_):
     attention = _Attention(dropout, _draw_seed(), scale, "last" if causal else None, window_size_left)
-    [out] = _by_document(attention.forward, (q, k, v), cu_q, cu_k, max_q, max_k)
-    return out, None, torch.tensor([attention.seed, 0])
+    out, lse = _by_document(attention.forward, (q, k, v), cu_q, cu_k, max_q, max_k)
+    return out, lse.mT, torch.tensor([attention.seed, 0])
 
 
 def _flash_backward(grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, state, unused, **options):
     window = options.get("window_size_left")
     attention = _Attention(dropout, state[0].item(), options.get("scale"), "last" if causal else None, window)
-    return _by_document(attention.backward, (q, k, v, grad, out), cu_q, cu_k, max_q, max_k)
+    return _by_document(attention.backward, (q, k, v, grad, out, lse.mT), cu_q, cu_k, max_q, max_k)
 
 
 _MASK_TYPES = (None, "first", "last")
@@ -97,7 +101,7 @@ _MASK_TYPES = (None, "first", "last")
 
 def _efficient(q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask_type, with_lse=False, *, scale=None):
     attention = _Attention(dropout, _draw_seed(), scale, _MASK_TYPES[mask_type], bias=bias)
-    return *attention.forward(q, k, v), None, torch.tensor(attention.seed)
+    return attention.forward(q, k, v)[0], None, torch.tensor(attention.seed)
 
 
 def _efficient_backward(grad, q, k, v, bias, out, *rest, scale=None):

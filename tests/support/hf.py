@@ -1,5 +1,6 @@
 """Tiny models of both libraries with every tensor random, and each library's own logits."""
 
+import copy
 import functools
 import json
 import random
@@ -53,10 +54,11 @@ def hf_model(kind, **settings):
     else:
         sizes |= {"num_hidden_layers": 3, "hidden_size": 24, "num_attention_heads": 6, "num_key_value_heads": 2}
         sizes |= {"intermediate_size": 42, "rms_norm_eps": 0.02, "rope_theta": 300.0, "max_position_embeddings": 30}
-    config = transformers.AutoConfig.for_model(kind, **sizes | settings)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(sizes | settings))  # it fills in the rotary dicts
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    for name, parameter in model.named_parameters():
-        parameter.data.copy_(random_values(name, parameter.shape))
+    expert_biases = [(name, x) for name, x in model.named_buffers() if "e_score_correction_bias" in name]
+    for name, parameter in [*model.named_parameters(), *expert_biases]:
+        parameter.data.copy_(random_values(name, parameter.shape, gain=0 if kind == "gemma3_text" else 1))
     return model
 
 

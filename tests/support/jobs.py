@@ -41,6 +41,23 @@ LLAMA = f"""{COMMON} --num-attention-heads 12 --group-query-attention --num-quer
 EXPERTS = """--num-experts 6 --moe-ffn-hidden-size 8 --moe-layer-freq 2 --moe-z-loss-coeff 0.3
     --moe-router-load-balancing-type aux_loss seq_aux_loss --moe-aux-loss-coeff 1 0.7
 """
+# Block variants, in the sets in which open models have them. Every constant is one that changes the result.
+YARN = """--rotary-scaling-factor 4 --yarn-original-max-position-embeddings 40 --yarn-beta-fast 5 --yarn-beta-slow 0.5
+    --mscale 1.3 --mscale-all-dim 0.4 --no-yarn-correction-range-round-to-int"""
+WINDOWS = "--window-size 4,0 --window-attn-skip-freq 2"
+GEMMA = f"""--geglu --norm-placement sandwich --apply-layernorm-1p --embedding-multiplier 3 --attention-multiplier 0.7
+    --logit-multiplier 6 --final-logit-softcapping 5 {WINDOWS} --window-rotary-base 7 --no-window-rope-scaling
+    --position-embedding-type rope --use-rope-scaling --rope-scaling-original-max-position-embeddings 30
+    --rope-scaling-low-freq-factor 0.5 --rope-scaling-high-freq-factor 6 --attention-output-gate"""
+OLMO = """--normalization RMSNorm --norm-placement post --qk-layernorm-across-heads --z-loss-weight 0.2 --no-rope-freq 3
+    --residual-multiplier 0.6 --position-embedding-type rope"""
+GPT_OSS = f"""--quick-geglu --activation-func-clamp-value 0.9 --glu-linear-offset 1 --softmax-type learnable {WINDOWS}
+    --position-embedding-type yarn {YARN}"""
+MUP = "--use-mup --mup-base-hidden-size 8 --mup-embedding-mult 1.5 --mup-base-head-dim 3 --adam-eps 1e-4"
+MLA = f"""--multi-latent-attention --num-attention-heads 6 --num-query-groups 6 --position-embedding-type rope {YARN}
+    --q-lora-rank 10 --kv-lora-rank 6 --qk-head-dim 3 --qk-pos-emb-head-dim 4 --v-head-dim 5"""
+MTP = "--mtp-num-layers 2 --mtp-loss-scaling-factor 0.8 --position-embedding-type rope"
+MUON = "--optimizer muon --muon-nesterov --muon-extra-scale-factor 0.4"
 
 TP2, TP3 = (f"--tensor-model-parallel-size {size}" for size in (2, 3))
 PP2, PP3 = (f"--pipeline-model-parallel-size {size}" for size in (2, 3))

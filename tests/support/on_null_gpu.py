@@ -13,7 +13,6 @@ from tests.null_gpu import calls
 from tests.support.jobs import assemble, reference, set_weights, snapshot
 from tests.support.reference_gpt import untidy_values
 
-WINDOWS = "--window-size 4,0 --window-attn-skip-freq 2"
 GRANTS = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "NVIDIA_VISIBLE_DEVICES")
 
 

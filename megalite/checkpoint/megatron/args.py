@@ -25,13 +25,18 @@ _RENAMED = {
     "norm_epsilon": "layernorm_epsilon",
     "apply_layernorm_1p": "layernorm_zero_centered_gamma",
     "fp8_format": "fp8",
+    "muon_nesterov": "muon_use_nesterov",
     "micro_batch_size": "batch_size",
     "tensor_model_parallel_size": "model_parallel_size",
     "override_opt_param_scheduler": "override_lr_scheduler",
     "use_checkpoint_opt_param_scheduler": "use_checkpoint_lr_scheduler",
 }
 # Flags that are stored as their opposite. Besides these, no_x is stored as x.
-_INVERTED = {"disable_bias_linear": "add_bias_linear", "no_position_embedding": "add_position_embedding"}
+_INVERTED = {
+    "disable_bias_linear": "add_bias_linear",
+    "no_position_embedding": "add_position_embedding",
+    "muon_no_split_qkv": "muon_split_qkv",
+}
 _ATTENTION_BACKENDS = {1: "flash", 2: "fused", 3: "unfused", 4: "local", 5: "auto"}
 _DTYPE_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "uint8": "fp8"}
 _DTYPE_FLAGS = ("main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
@@ -40,15 +45,20 @@ _FORK_POSITIONS = {1: "rotary", 2: "learned_absolute", 3: "alibi"}
 _BALANCING = "moe_router_load_balancing_type"
 
 # What the legacy model computes with, whatever its arguments say.
-_LEGACY_MODEL = {"rotary_base": 10000, "use_rope_scaling": False, "window_size": None, "qk_layernorm": False}
+_LEGACY_MODEL = {
+    "rotary_base": 10000,
+    "use_rope_scaling": False,
+    "window_size": None,
+    "qk_layernorm": False,
+    "no_rope_freq": None,
+    "attention_output_gate": False,
+    "softmax_type": "vanilla",
+}
 
 # With these, tensors of the usual names hold other rows, so not even --allow-model-mismatch can load them.
-_UNREADABLE = (
-    "multi_latent_attention",
-    "attention_output_gate",
-    "moe_mlp_glu_interleave_size",
-    "moe_shared_expert_glu_interleave_size",
-)
+_UNREADABLE = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
+# megalite trains these, but its reading of them has not been checked against a checkpoint of Megatron's.
+_UNCHECKED = ("multi_latent_attention", "mtp_num_layers", "use_mup")
 
 
 def stored_args(common: Mapping[str, Any], path: Path) -> Args:
@@ -56,8 +66,8 @@ def stored_args(common: Mapping[str, Any], path: Path) -> Args:
     if not isinstance(common.get("args"), Placeholder):
         raise UserError(f"{path} does not hold Megatron's arguments, so its model is unknown; save it with Megatron-LM")
     args = dict(common["args"].fields)
-    if args.get("quick_geglu"):
-        args["swiglu"] = True  # the nearest activation, whose weights are stored alike
+    if args.get("optimizer") == "dist_muon":
+        args["optimizer"] = "muon"
     for fp8_format in ("e4m3", "hybrid"):  # early releases have a switch for each
         if args.get(f"fp8_{fp8_format}"):
             args["fp8"] = fp8_format
@@ -81,6 +91,14 @@ def stored_args(common: Mapping[str, Any], path: Path) -> Args:
         unreadable.append("both learned and rotary positions")
     if unreadable:
         raise UserError(f"{path} was trained with {', '.join(unreadable)}, which megalite does not have")
+    unchecked = [str(_as_argument(flag_name(name), args[name])) for name in _UNCHECKED if args.get(name)]
+    if args.get("softmax_type") == "learnable":
+        unchecked.append("--softmax-type learnable")
+    if unchecked:
+        raise UserError(
+            f"{path} was trained with {', '.join(unchecked)}, which megalite has but does not read from Megatron's "
+            "checkpoints; export it to Hugging Face with Megatron's tools, for `megalite convert --from-hf`"
+        )
     return args
 
 
@@ -114,7 +132,7 @@ def _nearest_supported(args: Args) -> Args:
     nearest = dict(args)
     for name, value in _unsupported_choices(ModelConfig, args):
         if name == "position_embedding_type":
-            nearest[name] = "rope" if value in ("yarn", "mrope", "rotary") else "none"
+            nearest[name] = "rope" if value in ("mrope", "rotary") else "none"
         elif name == "moe_router_score_function":
             nearest[name] = "sigmoid"  # like Megatron's other scores, it is normalised over the chosen experts
         elif name == _BALANCING:
@@ -131,11 +149,12 @@ def _nearest_supported(args: Args) -> Args:
 
 def _model_flags(args: Args, legacy: bool) -> dict[str, Any]:
     """Return the flags of the model that Megatron stores in another form than it takes them."""
-    flags: dict[str, Any] = {}
+    flags: dict[str, Any] = {"rope_type": None}  # it is for latent attention, and some releases store yarn without
     if args.get("window_size") is not None:
         flags["window_size"] = ",".join(map(str, args["window_size"]))
-    if args.get("window_attn_skip_freq") is not None:
-        flags["window_attn_skip_freq"] = str(args["window_attn_skip_freq"])
+    for name in ("window_attn_skip_freq", "no_rope_freq"):
+        if args.get(name) is not None:
+            flags[name] = str(args[name])
     if not args.get("group_query_attention"):
         flags["num_query_groups"] = 1
     if "position_embedding_type" not in args and not args.get("add_position_embedding", True):
@@ -181,7 +200,7 @@ def _run_flags(args: Args) -> dict[str, Any]:
 
 def _tanh_gelu_argument(args: Args, legacy: bool) -> str | None:
     """Return the argument, other than the bias-GELU fusion, that made GELU the tanh approximation."""
-    if args.get("swiglu") or args.get("squared_relu"):
+    if args.get("swiglu") or args.get("quick_geglu") or args.get("squared_relu"):
         return None
     if legacy:  # the core model ignores --openai-gelu
         names = ["openai_gelu"]
@@ -227,6 +246,9 @@ def review_args(args: Args, *, legacy: bool) -> ArgsReview:
     if args.get("fp8"):
         choices = _unsupported_choices(ComputeConfig, {"fp8_recipe": args.get("fp8_recipe")})
         training_only += [f"{flag_name(name)} {value}" for name, value in choices]
+    if args.get("swiglu"):  # whether Megatron followed these depends on its release and its kernels
+        names = [name for name in ("glu_linear_offset", "activation_func_clamp_value") if args.get(name)]
+        unsupported += [f"{flag_name(name)} beside --swiglu" for name in names]
     tanh_gelu = _tanh_gelu_argument(args, legacy)
     if tanh_gelu and not args.get("add_bias_linear", True):
         unsupported.append(f"{flag_name(tanh_gelu)} beside --disable-bias-linear")
@@ -274,6 +296,10 @@ def _has_effect(name: str, args: Args) -> bool:
     """Return False where other arguments switch this one off, or fill it in."""
     if name.startswith("moe_"):
         return bool(args.get("num_experts"))
+    if name.startswith("muon_"):
+        return args.get("optimizer") == "muon"
+    if name.startswith("mtp_") and name != "mtp_num_layers":
+        return bool(args.get("mtp_num_layers"))
     if name == "fim_rate":  # Megatron's default is 0.5. BigCode's fork has no --fim-data, and goes by the rate
         return bool(args.get("fim_data", True))
     if name == "tokenizer_special_tokens":

@@ -116,7 +116,7 @@ class SavedModel:
     def __init__(self, args: Args, path: Path) -> None:
         self.args = args
         self._path = path
-        self.gated = bool(args.get("swiglu"))
+        self.gated = bool(args.get("swiglu") or args.get("quick_geglu"))
         self.tied = not args.get("untie_embeddings_and_output_weights")
         self.tp_size: int = args.get("tensor_model_parallel_size") or args.get("model_parallel_size") or 1
         self.pp_size: int = args.get("pipeline_model_parallel_size") or 1

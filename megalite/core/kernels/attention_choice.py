@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megalite.config.job import Config
-from megalite.config.layer_spec import AttentionSpec
+from megalite.config.layer_spec import AttentionSpec, LatentAttentionSpec
 
 if TYPE_CHECKING:
     from megalite.core.kernels.backends import Kernels
@@ -37,6 +37,7 @@ class AttentionKind(NamedTuple):
     dropout: float = 0.0
     is_plain: bool = True  # no documents, no window, and as many keys as queries
     needs_bias: bool = False  # documents that are not given as `cu_seqlens`
+    sinks: bool = False
 
 
 def attention_kinds(config: Config) -> list[AttentionKind]:
@@ -47,10 +48,11 @@ def attention_kinds(config: Config) -> list[AttentionKind]:
     kinds = []
     for layer in config.model.layer_specs:
         spec = layer.mixer
-        if isinstance(spec, AttentionSpec):
+        if isinstance(spec, AttentionSpec | LatentAttentionSpec):
             has_window = spec.window is not None and spec.window < seq_length
             is_plain = cp_size == 1 and not has_window and not config.data.masks_documents
-            kinds.append(AttentionKind(dtype, spec.head_size, seq_length // cp_size, spec.dropout, is_plain))
+            kind = AttentionKind(dtype, spec.head_size, seq_length // cp_size, spec.dropout, is_plain)
+            kinds.append(kind._replace(sinks=spec.softmax_type != "vanilla"))
     return kinds
 
 
@@ -65,10 +67,14 @@ def choose_kernel(kernels: Kernels, kind: AttentionKind) -> str:
     if kind.head_size <= _WIDEST_FLASH_HEAD and not kind.needs_bias:
         if kernels.flash_attn_3 and not kind.dropout and kind.head_size % 8 == 0:
             return FLASH_ATTN_3
-        if kernels.flash_attn:
+        # With dropout, flash-attn returns the log-sum-exp that sinks need only together with every probability.
+        if kernels.flash_attn and not (kind.sinks and kind.dropout and kernels.device.type == "cuda"):
             return FLASH_ATTN
+    if kind.sinks and sdpa_best == CPU_SDPA:
+        return MATMULS
     if sdpa_best == MATMULS:  # torch would fall back to its unfused kernel, which keeps every score
-        message = f"no fused attention takes {kind.dtype} heads of {kind.head_size} here; using slower matmuls"
+        heads = f"{kind.dtype} heads of {kind.head_size}" + (" with sinks" if kind.sinks else "")
+        message = f"no fused attention takes {heads} here; using slower matmuls"
         warnings.warn(message, stacklevel=1)
     return sdpa_best
 
@@ -87,7 +93,7 @@ def _best_of_sdpa(kind: AttentionKind, device: torch.device, *, cudnn: bool) -> 
         usable[SDPBackend.CUDNN_ATTENTION] = CUDNN
     if not kind.needs_bias and cuda.can_use_flash_attention(call):
         usable[SDPBackend.FLASH_ATTENTION] = TORCH_FLASH
-    if cuda.can_use_efficient_attention(call):
+    if not kind.sinks and cuda.can_use_efficient_attention(call):
         usable[SDPBackend.EFFICIENT_ATTENTION] = MEMORY_EFFICIENT
     if not usable:
         return MATMULS

@@ -53,11 +53,18 @@ class ChunkedAttention:
         self.delta = kernels.compile(_delta)
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, window: int | None, dropout: DropoutMask | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: AttentionMask,
+        window: int | None,
+        dropout: DropoutMask | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         softmax_scale = q.shape[-1] ** -0.5 if self.softmax_scale is None else self.softmax_scale
         dropout_scale = self.dropout_scale if dropout else 1.0
-        return _ChunkedAttention.apply(q, k, v, _Call(self, mask, window, dropout, softmax_scale, dropout_scale))
+        return _ChunkedAttention.apply(q, k, v, sinks, _Call(self, mask, window, dropout, softmax_scale, dropout_scale))
 
 
 class _Call(NamedTuple):
@@ -71,7 +78,7 @@ class _Call(NamedTuple):
 
 class _ChunkedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _Call) -> Tensor:
         queries, keys, values = _operands(q, k, v, call)
         outputs, row_maxes, row_sums = [], [], []
         for chunk in _chunks(q, k, call):
@@ -81,15 +88,19 @@ class _ChunkedAttention(torch.autograd.Function):
             row_maxes.append(row_max)
             row_sums.append(row_sum)
         row_sum = torch.cat(row_sums, dim=2)
-        out = _ungrouped(torch.cat(outputs, dim=2) * (call.dropout_scale / row_sum.flatten(2, 3)), q)
-        lse = torch.cat(row_maxes, dim=2) + row_sum.log()
-        ctx.save_for_backward(q, k, v, out, lse)
+        lse = torch.cat(row_maxes, dim=2) + row_sum.log()  # [batch, kv heads, queries, heads per kv head, 1]
+        factor = call.dropout_scale / row_sum
+        if sinks is not None:
+            factor = factor * torch.sigmoid(lse - _like_lse(sinks, lse))
+            lse = torch.logaddexp(lse, _like_lse(sinks, lse))
+        out = _ungrouped(torch.cat(outputs, dim=2) * factor.flatten(2, 3), q)
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
         ctx.call = call
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, sinks, out, lse = ctx.saved_tensors
         call: _Call = ctx.call
         kv_heads = k.shape[2]
         queries, keys, values = _operands(q, k, v, call)
@@ -113,7 +124,14 @@ class _ChunkedAttention(torch.autograd.Function):
             key_grad[:, :, chunk.keys] += score_grads.mT @ chunk_queries
             value_grad[:, :, chunk.keys] += probs.mT @ chunk_grads
         query_grad = torch.cat(query_grads, dim=2).mul_(call.softmax_scale)
-        return _ungrouped(query_grad, q), _ungrouped(key_grad, k), _ungrouped(value_grad, v), None
+        sink_grad = None
+        if sinks is not None:  # a sink is a key whose value is zero
+            sink_grad = -((_like_lse(sinks, lse) - lse).exp() * delta).sum((0, 2)).flatten()
+        return _ungrouped(query_grad, q), _ungrouped(key_grad, k), _ungrouped(value_grad, v), sink_grad, None
+
+
+def _like_lse(sinks: Tensor, lse: Tensor) -> Tensor:
+    return sinks.to(lse.dtype).view(lse.shape[1], 1, -1, 1)
 
 
 def _operands(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from megalite.config.layer_spec import GATED_ACTIVATIONS, MLPSpec
 from megalite.core.rng import DropoutMask
 
 _A = 2 * math.sqrt(2 / math.pi)
 _B = 0.044715 * _A
+_QUICK_GELU_SLOPE = 1.702
 _BIAS_GRAD_ROWS = 128  # that one thread block sums
 
 
@@ -20,6 +22,7 @@ class NormWeights(NamedTuple):
     bias: Tensor | None  # None makes it RMSNorm
     epsilon: float
     zero_centered: bool = False  # whether `weight` is stored minus 1
+    narrows: bool = False  # whether an fp32 input gives a result in the weight's dtype
 
     @property
     def scale(self) -> Tensor:
@@ -27,6 +30,10 @@ class NormWeights(NamedTuple):
 
 
 def normalize(x: Tensor, weights: NormWeights) -> Tensor:
+    if weights.narrows:
+        bias = None if weights.bias is None else _widened(weights.bias)
+        wide = weights._replace(weight=_widened(weights.weight), bias=bias, narrows=False)
+        return normalize(x.to(wide.weight.dtype), wide).to(weights.weight.dtype)
     if weights.bias is None:
         return F.rms_norm(x, x.shape[-1:], weights.scale, weights.epsilon)
     return F.layer_norm(x, x.shape[-1:], weights.scale, weights.bias, weights.epsilon)
@@ -41,20 +48,26 @@ def dropout(x: Tensor, mask: DropoutMask | None, scale: float) -> Tensor:
 
 
 class ResidualAdd(NamedTuple):
-    """residual + dropout(x + bias), not yet computed, so that it can share a kernel with the norm that follows."""
+    """residual + dropout(multiplier x norm(x + bias)), not yet computed, so that the next norm's kernel can do it."""
 
     residual: Tensor
     x: Tensor
     bias: Tensor | None
     mask: DropoutMask | None
-    scale: float
+    scale: float  # of the dropout
+    multiplier: float = 1
+    norm: NormWeights | None = None
 
 
 def bias_dropout_add(add: ResidualAdd) -> Tensor:
-    if add.bias is None or not _is_compiling(add.x):
-        return add.residual + dropout(add_bias(add.x, add.bias), add.mask, add.scale)
-    total = add.residual + dropout(add.x + _widened(add.bias), add.mask, add.scale)
-    return total.to(torch.promote_types(add.residual.dtype, add.x.dtype))
+    wide_bias = _widened(add.bias) if add.bias is not None and _is_compiling(add.x) else None
+    x = add_bias(add.x, add.bias) if wide_bias is None else add.x + wide_bias
+    if add.norm is not None:
+        x = normalize(x.to(add.x.dtype), add.norm)
+    if add.multiplier != 1:
+        x = x * add.multiplier
+    total = add.residual + dropout(x, add.mask, add.scale)
+    return total if wide_bias is None else total.to(torch.promote_types(add.residual.dtype, add.x.dtype))
 
 
 def add_and_normalize(hidden: Tensor | ResidualAdd, norm: NormWeights) -> tuple[Tensor, Tensor]:
@@ -113,17 +126,30 @@ class _GeluBySigmoid(torch.autograd.Function):
         return grad * gate * (1 + x * (1 - gate) * (_A + 3 * _B * x * x))
 
 
-def bias_activation(x: Tensor, bias: Tensor | None, kind: str) -> Tensor:
+def bias_activation(x: Tensor, bias: Tensor | None, mlp: MLPSpec) -> Tensor:
     if bias is None or not _is_compiling(x):
-        return _activation(add_bias(x, bias), kind)
+        return _activation(add_bias(x, bias), mlp)
     blocks, block_bias = _row_blocks(x, bias)
-    return _activation(blocks + block_bias, kind).to(x.dtype).view(*x.shape[:-1], -1)
+    return _activation(blocks + block_bias, mlp).to(x.dtype).view(*x.shape[:-1], -1)
 
 
-def _activation(x: Tensor, kind: str) -> Tensor:
+def _activation(x: Tensor, mlp: MLPSpec) -> Tensor:
+    if mlp.activation not in GATED_ACTIVATIONS:
+        return _nonlinearity(x, mlp.activation)
+    gate, up = x.chunk(2, dim=-1)
+    if mlp.clamp is not None:
+        gate = gate.clamp(max=mlp.clamp)
+        up = up.clamp(-mlp.clamp, mlp.clamp)
+    if mlp.linear_offset:
+        up = up + mlp.linear_offset
+    return _nonlinearity(gate, "gelu_tanh" if mlp.activation == "geglu" else mlp.activation) * up
+
+
+def _nonlinearity(x: Tensor, kind: str) -> Tensor:
     if kind == "swiglu":
-        gate, up = x.chunk(2, dim=-1)
-        return F.silu(gate) * up
+        return F.silu(x)
+    if kind == "quick_geglu":
+        return x * torch.sigmoid(_QUICK_GELU_SLOPE * x)
     if kind == "squared_relu":
         return F.relu(x).square()
     if kind == "gelu_tanh" and _is_compiling(x):

@@ -59,7 +59,8 @@ class NarrowUpdate:
             kept = {name: flat[chunk] for name, flat in bucket.state.items()}
             main = join_main(kept["weight"], kept[REMAINDER]) if REMAINDER in kept else kept["weight"]
             states = {name: [kept[name].to(main.dtype)] for name in group.rule.states}  # copies, if they are bf16
-            group.rule.update(UpdateTensors([main], [grad[chunk].to(main.dtype)], states), settings, self._kernels)
+            tensors = UpdateTensors([main], [grad[chunk].to(main.dtype)], states)
+            group.rule.update_many(tensors, settings, self._kernels)
             if REMAINDER in kept:
                 split_main(main, kept["weight"], kept[REMAINDER])
             for name, [state] in states.items():

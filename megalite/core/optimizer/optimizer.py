@@ -1,15 +1,18 @@
 """The optimizer step over a rank's buckets, and its share of the global norms."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from megalite.core.kernels.backends import Kernels
+from megalite.core.mpu import MPU
+from megalite.core.optimizer.bf16_state import chunk_size
 from megalite.core.optimizer.lr_scheduler import Rates
+from megalite.core.optimizer.matrix_exchange import MatrixExchange
 from megalite.core.optimizer.narrow_update import NarrowUpdate
-from megalite.core.optimizer.update_rules import StepSettings, UpdateTensors
+from megalite.core.optimizer.update_rules import MatrixRule, StepSettings, UpdateTensors
 from megalite.core.units import accumulation_dtype
 from megalite.core.zero.buckets import ALIGNMENT, Bucket
 from megalite.core.zero.store import ParameterStore
@@ -23,10 +26,15 @@ def clip_coefficient(grad_norm: float, max_norm: float) -> float:
 class Optimizer:
     """Each element has one owner, so the `local_*` sums of all ranks cover the model exactly once."""
 
-    def __init__(self, store: ParameterStore, kernels: Kernels) -> None:
+    def __init__(self, store: ParameterStore, kernels: Kernels, mpu: MPU) -> None:
         self.store = store
         self._kernels = kernels
         self._narrow_update = NarrowUpdate(kernels)
+        self._matrix_buckets: dict[MatrixRule, list[Bucket]] = defaultdict(list)
+        for bucket in store.buckets:
+            if isinstance(bucket.param_group.rule, MatrixRule):
+                self._matrix_buckets[bucket.param_group.rule].append(bucket)
+        self._exchanges = {rule: MatrixExchange(rule, buckets, mpu) for rule, buckets in self._matrix_buckets.items()}
 
     @property
     def is_compiled(self) -> bool:
@@ -50,6 +58,11 @@ class Optimizer:
     def step(self, number: int, rates: Rates, grad_scale: float) -> None:
         """Make update `number`, counted from 1, with the gradients times `grad_scale`."""
         self.store.synchronize()
+        settings_of = {bucket: _settings(bucket, number, rates, grad_scale) for bucket in self.store.buckets}
+        for rule, buckets in self._matrix_buckets.items():
+            self._transform_grads(rule, buckets, settings_of)
+            settings_of |= {bucket: settings_of[bucket]._replace(grad_scale=1.0) for bucket in buckets}
+
         # While the host updates one bucket, later gradients come down, earlier weights go up and the device updates.
         downloads = {}
         device_batches: dict[object, list[Bucket]] = defaultdict(list)
@@ -59,16 +72,32 @@ class Optimizer:
         # The largest comes first, because a compiled kernel is tuned for the size of its first call.
         for bucket in sorted(self.store.buckets, key=lambda bucket: -len(bucket.shard_range)):
             if not bucket.policy.offload_optimizer:
-                settings = _settings(bucket, number, rates, grad_scale)
                 dtypes = tuple(flat.dtype for flat in (bucket.grads.shard, *bucket.state.values()))
-                device_batches[bucket.param_group.rule, settings, dtypes].append(bucket)
+                device_batches[bucket.param_group.rule, settings_of[bucket], dtypes].append(bucket)
 
         for buckets in device_batches.values():
-            self._update(buckets, _settings(buckets[0], number, rates, grad_scale))
+            self._update(buckets, settings_of[buckets[0]])
         for bucket, download in downloads.items():
             download.synchronize()
-            self._update([bucket], _settings(bucket, number, rates, grad_scale))
+            self._update([bucket], settings_of[bucket])
         self.store.param_gatherer.after_update()
+
+    def _transform_grads(
+        self, rule: MatrixRule, buckets: Sequence[Bucket], settings_of: Mapping[Bucket, StepSettings]
+    ) -> None:
+        """Replace the gradients by what `rule.update` takes. Even with offload, the device transforms them."""
+        downloads = {bucket: bucket.grads.start_download() for bucket in buckets if bucket.policy.offload_optimizer}
+        for bucket in buckets:
+            if bucket not in downloads:
+                _prepare(rule, bucket, settings_of[bucket])
+        uploads = []
+        for bucket, download in downloads.items():
+            download.synchronize()
+            _prepare(rule, bucket, settings_of[bucket])
+            uploads.append(bucket.grads.start_upload())
+        for upload in uploads:
+            upload.wait()
+        self._exchanges[rule]()
 
     def _update(self, buckets: Sequence[Bucket], settings: StepSettings) -> None:
         rule = buckets[0].param_group.rule
@@ -78,7 +107,7 @@ class Optimizer:
             weights = [bucket.params.main for bucket in buckets]
             grads = [bucket.grads.for_update for bucket in buckets]
             states = {name: [bucket.state[name] for bucket in buckets] for name in rule.states}
-            rule.update(UpdateTensors(weights, grads, states), settings, self._kernels)
+            rule.update_many(UpdateTensors(weights, grads, states), settings, self._kernels)
         for bucket in buckets:
             bucket.params.copy_main_to_model()
 
@@ -94,7 +123,23 @@ class Optimizer:
 def _settings(bucket: Bucket, number: int, rates: Rates, grad_scale: float) -> StepSettings:
     lr = rates.decoupled_lr if bucket.param_group.decoupled_lr else rates.lr
     weight_decay = rates.weight_decay if bucket.param_group.weight_decay else 0.0
-    return StepSettings(number, lr, weight_decay, grad_scale)
+    return StepSettings(number, lr * bucket.param_group.lr_scale, weight_decay, grad_scale)
+
+
+def _prepare(rule: MatrixRule, bucket: Bucket, settings: StepSettings) -> None:
+    """Call `rule.prepare`. A bf16 gradient is widened a chunk at a time."""
+    grads = bucket.grads.for_update
+    is_narrow = grads.itemsize == 2
+    size = chunk_size(grads.device) if is_narrow else len(grads)
+    for begin in range(0, len(grads), size):
+        chunk = slice(begin, begin + size)
+        grad = grads[chunk].float() if is_narrow else grads[chunk]
+        if settings.grad_scale != 1:
+            grad.mul_(settings.grad_scale)
+        state = {name: bucket.state[name][chunk] for name in rule.states}
+        rule.prepare(grad, state, settings._replace(grad_scale=1.0))
+        if is_narrow:
+            grads[chunk] = grad
 
 
 def _sum_of_squares(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Update rules (AdamW and SGD), and the parameter groups that say which rule and settings a parameter gets."""
+"""What an update rule is, and the elementwise ones: AdamW and SGD. param_groups.py says which a parameter gets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,9 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from megalite.config.training import OptimizerConfig
 from megalite.core.kernels.backends import Kernels
-from megalite.core.sharding import ParamSpec
 
 _APEX_CHUNK = 2048 * 32  # elements for each thread block, as apex's own FusedAdam has it
 
@@ -30,13 +28,52 @@ class StepSettings(NamedTuple):
     grad_scale: float  # multiplies the gradients: it clips them and undoes the loss scale
 
 
-class UpdateRule(Protocol):
-    """Must be hashable. Its `states` start as zeros, and are sharded, offloaded and checkpointed like main weights."""
+class UpdateRule:
+    """An elementwise update. Parameters whose rules are equal are updated together, so a rule must be hashable.
 
-    @property
-    def states(self) -> tuple[str, ...]: ...
+    Its `states` start as zeros, and are sharded, offloaded and checkpointed like main weights.
+    """
 
-    def update(self, tensors: UpdateTensors, settings: StepSettings, kernels: Kernels) -> None: ...
+    states: tuple[str, ...] = ()
+
+    def update(self, weight: Tensor, grad: Tensor, state: Mapping[str, Tensor], settings: StepSettings) -> None:
+        """Change `weight` and `state` in place. All tensors are flat and of one length, and `grad` is clipped."""
+        raise NotImplementedError
+
+    def update_many(self, tensors: UpdateTensors, settings: StepSettings, kernels: Kernels) -> None:
+        """What the optimizer calls. A rule with a multi-tensor kernel overrides this in place of `update`."""
+        if settings.grad_scale != 1:
+            torch._foreach_mul_(tensors.grads, settings.grad_scale)
+        for index, (weight, grad) in enumerate(zip(tensors.weights, tensors.grads, strict=True)):
+            state = {name: values[index] for name, values in tensors.states.items()}
+            self.update(weight, grad, state, settings._replace(grad_scale=1.0))
+
+
+class MatrixRule(UpdateRule):
+    """An update in three phases: `prepare` on shards, `transform` on whole matrices, and `update` on shards."""
+
+    splits_qkv: bool = True  # whether `transform` gets the queries', keys' and values' rows as separate matrices
+
+    def prepare(self, grad: Tensor, state: Mapping[str, Tensor], settings: StepSettings) -> None:
+        """Overwrite the clipped gradient with what is to be transformed, such as a momentum."""
+
+    def transform(self, matrices: Tensor) -> Tensor:
+        """Map [batch, outputs, inputs] to the same shape, each matrix alone. It may overwrite its input."""
+        raise NotImplementedError
+
+    def update(self, weight: Tensor, grad: Tensor, state: Mapping[str, Tensor], settings: StepSettings) -> None:
+        """`grad` is the result of `transform`."""
+        if settings.weight_decay:
+            weight.mul_(1 - settings.lr * settings.weight_decay)
+        weight.add_(grad, alpha=-settings.lr)
+
+    def matrix_dtype(self, main_dtype: torch.dtype) -> torch.dtype:
+        """Return the dtype in which matrices are sent and transformed."""
+        return main_dtype
+
+    def flops(self, outputs: int, inputs: int) -> int:
+        """Return the cost of transforming a matrix, by which the ranks' work is balanced."""
+        return 2 * outputs * inputs * min(outputs, inputs)
 
 
 @runtime_checkable
@@ -58,49 +95,23 @@ class ParamGroup:
     rule: UpdateRule
     weight_decay: bool
     decoupled_lr: bool  # whether --decoupled-lr applies
+    lr_scale: float = 1.0
     precision_aware: bool = False  # whether a bf16 weight serves as the high half of its master weight
     bf16_states: tuple[str, ...] = ()  # the rule's states that are kept in bf16 between steps
     dithered_states: tuple[str, ...] = ()  # those of them that are not rounded to the nearest
 
 
-class _NoUpdate:
-    states = ()
-
-    def update(self, tensors: UpdateTensors, settings: StepSettings, kernels: Kernels) -> None:
-        pass
-
-
-NOT_TRAINED = ParamGroup(_NoUpdate(), weight_decay=False, decoupled_lr=False)  # for inference: no optimizer state
-
-
-def param_group(config: OptimizerConfig, spec: ParamSpec) -> ParamGroup:
-    weight_decay = spec.is_matrix if spec.weight_decay is None else spec.weight_decay
-    return ParamGroup(
-        update_rule(config),
-        weight_decay,
-        decoupled_lr=spec.kind == "embedding",
-        precision_aware=config.use_precision_aware_optimizer,
-        bf16_states=tuple(config.bf16_moments),
-        dithered_states=config.dithered_moments,
-    )
-
-
-def update_rule(config: OptimizerConfig) -> UpdateRule:
-    rules: dict[str, UpdateRule] = {
-        "adam": AdamW(config.adam_beta1, config.adam_beta2, config.adam_eps),
-        "sgd": SGD(config.sgd_momentum),
-    }
-    return rules[config.optimizer]
+NOT_TRAINED = ParamGroup(UpdateRule(), weight_decay=False, decoupled_lr=False)  # for inference: no optimizer state
 
 
 @dataclass(frozen=True)
-class SGD:
+class SGD(UpdateRule):
     """As in torch and Megatron, the weight decay joins the gradient before the momentum."""
 
     momentum: float
     states = ("momentum",)
 
-    def update(self, tensors: UpdateTensors, settings: StepSettings, kernels: Kernels) -> None:
+    def update_many(self, tensors: UpdateTensors, settings: StepSettings, kernels: Kernels) -> None:
         momenta = tensors.states["momentum"]
         torch._foreach_mul_(momenta, self.momentum)
         torch._foreach_add_(momenta, tensors.grads, alpha=settings.grad_scale)
@@ -109,7 +120,7 @@ class SGD:
 
 
 @dataclass(frozen=True)
-class AdamW:
+class AdamW(UpdateRule):
     """Adam with decoupled weight decay (Loshchilov and Hutter, arXiv 1711.05101)."""
 
     beta1: float
@@ -117,7 +128,7 @@ class AdamW:
     eps: float
     states = ("exp_avg", "exp_avg_sq")
 
-    def update(self, tensors: UpdateTensors, settings: StepSettings, kernels: Kernels) -> None:
+    def update_many(self, tensors: UpdateTensors, settings: StepSettings, kernels: Kernels) -> None:
         offloaded = tensors.weights[0].device != kernels.device
         if kernels.config.no_fused_adam:
             self._plain(tensors, settings)

@@ -17,9 +17,11 @@ from megalite.errors import UserError
 
 _TIMER_NAMES = {F: "forward", B: "backward", W: "weight gradients"}
 
+MessageType = Sequence[tuple[torch.dtype, tuple[int, ...]]]  # the dtype and shape of each tensor
+
 
 class PipelineExecutor:
-    """Every message has tensors of `message_shapes` and `dtype`, so no shapes are exchanged."""
+    """`message_types` says what passes between each stage and the next, so no shapes are exchanged."""
 
     def __init__(
         self,
@@ -27,15 +29,13 @@ class PipelineExecutor:
         num_stages: int,
         gatherer: ParamGatherer,
         mpu: MPU,
-        message_shapes: Sequence[tuple[int, ...]],
-        dtype: torch.dtype,
+        message_types: Sequence[MessageType],
     ) -> None:
         self.stages = stages
         self._num_stages = num_stages
         self._gatherer = gatherer
         self._mpu = mpu
-        self._shapes = message_shapes
-        self._dtype = dtype
+        self._message_types = message_types
 
     def run(self, program: Program, make_context: Callable[[int], Context]) -> list[UnitLosses]:
         actions = [op for op in program if isinstance(op, Action)]
@@ -46,7 +46,7 @@ class PipelineExecutor:
         results = []
         for op in program:
             if isinstance(op, Receive):
-                messages[op.source] = self._start(op, self._empty_message())
+                messages[op.source] = self._start(op, self._empty_message(op.source))
                 continue
             if isinstance(op, Send):
                 _wait(sends.get(op.peer, []))  # bounds the tensors that sends keep alive
@@ -68,7 +68,7 @@ class PipelineExecutor:
                 else:
                     stage.wgrad(op.microbatch, last_microbatch=final)
             if has_consumer(op, self._num_stages):
-                messages[op] = [AsyncHandle(x) for x in self._as_message(tensors)]
+                messages[op] = [AsyncHandle(x) for x in self._as_message(op, tensors)]
         for handles in sends.values():
             _wait(handles)
         self._end()
@@ -91,8 +91,9 @@ class PipelineExecutor:
         for action in actions:
             stage = self.stages[action.stage]
             noise = []
-            if producer_of(action, self._num_stages):
-                noise = [x.normal_(generator=generator) for x in self._empty_message()]
+            producer = producer_of(action, self._num_stages)
+            if producer:
+                noise = [x.normal_(generator=generator) for x in self._empty_message(producer)]
             if action.type is F:
                 stage.forward(0, _as_hidden(noise), context)
             else:
@@ -117,16 +118,19 @@ class PipelineExecutor:
             return [self._mpu.p2p_group(pp_rank, op.peer).send(x, op.peer) for x in message]
         return [self._mpu.p2p_group(op.peer, pp_rank).receive(x, op.peer) for x in message]
 
-    def _empty_message(self) -> list[Tensor]:
-        return [torch.empty(shape, dtype=self._dtype, device=self._mpu.device) for shape in self._shapes]
+    def _type_of(self, producer: Action) -> MessageType:
+        return self._message_types[producer.stage if producer.type is F else producer.stage - 1]
 
-    def _as_message(self, tensors: Grads) -> list[Tensor]:
+    def _empty_message(self, producer: Action) -> list[Tensor]:
+        return [torch.empty(shape, dtype=dtype, device=self._mpu.device) for dtype, shape in self._type_of(producer)]
+
+    def _as_message(self, producer: Action, tensors: Grads) -> list[Tensor]:
+        expected = list(self._type_of(producer))
         present = [x for x in tensors if x is not None]
         if 0 < len(present) < len(tensors):  # a stage that did not use one of its inputs gives it no gradient
-            pairs = zip(tensors, self._shapes, strict=True)
-            present = [present[0].new_zeros(shape) if x is None else x for x, shape in pairs]
+            pairs = zip(tensors, expected, strict=True)
+            present = [present[0].new_zeros(shape) if x is None else x for x, (_, shape) in pairs]
         found = [(x.dtype, tuple(x.shape)) for x in present]
-        expected = [(self._dtype, shape) for shape in self._shapes]
         if found != expected:
             raise UserError(
                 f"a stage must pass on {_describe(expected)}, not {_describe(found)}; see Model's hidden_shape"
@@ -145,5 +149,5 @@ def _wait(handles: Sequence[AsyncHandle]) -> list[Tensor]:
     return [handle.wait() for handle in handles]
 
 
-def _describe(tensors: Sequence[tuple[torch.dtype, tuple[int, ...]]]) -> str:
+def _describe(tensors: MessageType) -> str:
     return " and ".join(f"{dtype} {shape}" for dtype, shape in tensors) or "nothing"

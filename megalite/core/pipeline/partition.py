@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from megalite.config.job import Config
 from megalite.config.model import flops_per_token
@@ -16,18 +17,24 @@ def make_stages(config: Config, units: Sequence[Unit]) -> list[list[Unit]]:
         _check_context_parallel(units)
     [head] = find_params([("", units[-1])])
     head_flops = 6 * sum(spec.box.numel for _, _, spec in head)
-    layer_flops = flops_per_token(config.model, 0, config.data.seq_length) / config.model.num_layers
+    model = config.model
+    layer_flops = flops_per_token(replace(model, mtp_num_layers=0), 0, config.data.seq_length) / model.num_layers
+    head_in_layers = head_flops / layer_flops
+    head_in_layers += model.mtp_num_layers * (head_in_layers + 1)
 
     is_layer = [unit.is_layer for unit in units]
-    layer_counts = config.pipeline.layer_counts(config.pipeline_shape, sum(is_layer), head_flops / layer_flops)
+    layer_counts = config.pipeline.layer_counts(config.pipeline_shape, sum(is_layer), head_in_layers)
     stages = split_units(is_layer, layer_counts)
+    if len(stages) > 1 and config.pipeline.mtp_before_last_stage:
+        stages[-2:] = [range(stages[-2].start, len(units) - 1), range(len(units) - 1, len(units))]
     if not all(stages) or sum(layer_counts) != sum(is_layer):
         raise UserError(f"{len(stages)} pipeline stages need more units with is_layer = True than this model has")
     return [[units[index] for index in stage] for stage in stages]
 
 
 def _check_context_parallel(units: Sequence[Unit]) -> None:
-    sublayers = [getattr(unit, name) for unit in units for name in unit.sublayer_names]
+    with_nested = [module for unit in units for module in unit.modules() if isinstance(module, Unit)]
+    sublayers = [getattr(unit, name) for unit in with_nested for name in unit.sublayer_names]
     for module in (*units, *sublayers):
         if not getattr(module, "cuts_sequences", False):
             raise UserError(

@@ -201,7 +201,8 @@ def _runners(segment: Segment, following: Segment | None, reducer: GradReducer, 
 
 def recompute_segments(units: Sequence[Unit], config: ComputeConfig) -> list[Segment]:
     """Group a stage's units for full activation checkpointing. A unit that is not recomputed is a segment alone."""
-    recomputed = [unit for unit in units if unit.is_layer] if config.recompute_granularity == "full" else []
+    layers = [unit for unit in units if unit.is_layer or unit.is_mtp_layer]
+    recomputed = layers if config.recompute_granularity == "full" else []
     max_length = config.recompute_num_layers
     if config.recompute_method == "block":
         recomputed = recomputed[: config.recompute_num_layers]

@@ -4,7 +4,7 @@ The logits of a whole microbatch never exist: each chunk's dgrad and wgrad are c
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,27 +15,42 @@ from megalite.core.mpu import MPU
 from megalite.core.replay import host_call
 from megalite.core.sharding import round_up
 from megalite.core.tensor_parallel.embedding import VocabParallelTable, check_ids
-from megalite.core.units import Context, accumulation_dtype
+from megalite.core.units import Context, LoggedLoss, accumulation_dtype
 
 LOGITS_PER_CHUNK = 2**26
 MIN_GPU_CHUNK = 2048  # tokens. Each chunk's wgrad reads and writes the whole fp32 `main_grad`
 _GEMM_TILE = 128
 
 
+class LogitRule(NamedTuple):
+    """What follows the head's GEMM."""
+
+    multiplier: float = 1
+    soft_cap: float | None = None
+    z_loss_weight: float = 0  # of the squared log-sum-exp, as in PaLM (arXiv 2204.02311)
+
+
+def _final_logits(products: Tensor, rule: LogitRule) -> Tensor:
+    """Return them in at least fp32."""
+    logits = products.to(accumulation_dtype(products.dtype))
+    if rule.multiplier != 1:
+        logits = logits * rule.multiplier
+    return logits if rule.soft_cap is None else rule.soft_cap * torch.tanh(logits / rule.soft_cap)
+
+
 def _mask_padding(logits: Tensor, classes: int) -> Tensor:
-    """Return the logits in at least fp32, with minus infinity past this shard's `classes` real columns."""
-    logits = logits.to(accumulation_dtype(logits.dtype))
+    """Put minus infinity past this shard's `classes` real columns."""
     if classes == logits.shape[-1]:
         return logits
     return torch.where(torch.arange(logits.shape[-1], device=logits.device) < classes, logits, -torch.inf)
 
 
-def _lse_and_label_logit(logits: Tensor, labels: Tensor, vocab: range) -> Tensor:
+def _lse_and_label_logit(logits: Tensor, labels: Tensor, vocab: range, rule: LogitRule) -> Tensor:
     """Return [1, 2, tokens]: this shard's log-sum-exp, and the label's logit if it is among the shard's ids."""
-    lse = _mask_padding(logits, len(vocab)).logsumexp(-1)
+    lse = _mask_padding(_final_logits(logits, rule), len(vocab)).logsumexp(-1)
     columns = labels - vocab.start
     local_columns = columns.clamp(0, logits.shape[-1] - 1)
-    label_logit = logits.gather(-1, local_columns.unsqueeze(-1)).squeeze(-1).to(lse.dtype)
+    label_logit = _final_logits(logits.gather(-1, local_columns.unsqueeze(-1)).squeeze(-1), rule)
     return torch.stack([lse, torch.where(local_columns == columns, label_logit, 0)]).unsqueeze(0)
 
 
@@ -45,13 +60,21 @@ def _token_losses(by_rank: Tensor) -> tuple[Tensor, Tensor]:
     return lse - by_rank[:, 1].sum(0), lse
 
 
-def _overwrite_with_gradient(logits: Tensor, labels: Tensor, vocab: range, by_rank: Tensor, weights: Tensor) -> Tensor:
-    """Return each token's loss, and replace the logits by the gradient of the losses' weighted sum."""
+def _overwrite_with_gradient(
+    logits: Tensor, labels: Tensor, vocab: range, by_rank: Tensor, weights: Tensor, rule: LogitRule
+) -> tuple[Tensor, ...]:
+    """Return each token's loss and any z-loss, and replace the logits by the gradient of their weighted sum."""
     losses, lse = _token_losses(by_rank)
-    probs = (_mask_padding(logits, len(vocab)) - lse.unsqueeze(-1)).exp()
+    final = _final_logits(logits, rule)
+    probs = (_mask_padding(final, len(vocab)) - lse.unsqueeze(-1)).exp()
+    if rule.z_loss_weight:
+        probs = probs * (1 + 2 * rule.z_loss_weight * lse.unsqueeze(-1))
     is_label = torch.arange(logits.shape[-1], device=logits.device) == (labels - vocab.start).unsqueeze(-1)
-    logits.copy_(torch.where(is_label, probs - 1, probs) * weights.unsqueeze(-1))
-    return losses
+    grad = torch.where(is_label, probs - 1, probs) * weights.unsqueeze(-1)
+    if rule.soft_cap is not None:
+        grad = grad * (1 - (final / rule.soft_cap).square())
+    logits.copy_(grad if rule.multiplier == 1 else grad * rule.multiplier)
+    return (losses, lse.square()) if rule.z_loss_weight else (losses,)
 
 
 @host_call
@@ -83,19 +106,28 @@ class _PrecomputedGradient(torch.autograd.Function):
 
 
 class VocabParallelHead(VocabParallelTable):
-    def __init__(self, vocab_size: int, features: int, mpu: MPU, kernels: Kernels, *, std: float, align: int) -> None:
+    def __init__(
+        self, vocab_size: int, features: int, mpu: MPU, kernels: Kernels, *, std: float, align: int, rule: LogitRule
+    ) -> None:
         super().__init__(vocab_size, features, mpu, std=std, align=align)
         self.gemm = kernels.gemm
+        self._rule = rule
+        self.z_loss = LoggedLoss("output z-loss") if rule.z_loss_weight else None
         self._lse_and_label_logit = kernels.compile(_lse_and_label_logit)
         self._overwrite_with_gradient = kernels.compile(_overwrite_with_gradient)
 
     def logits(self, x: Tensor) -> Tensor:
         """Return this rank's columns, for inference."""
         weight = self._weight_sharding.gather(self.weight)[: len(self._vocab)]
-        return self.gemm.forward(self._activations.gather(x), weight)
+        return _final_logits(self.gemm.forward(self._activations.gather(x), weight), self._rule)
 
-    def forward(self, x: Tensor, labels: Tensor, token_weights: Tensor, context: Context) -> Tensor:
-        """Return the weighted sum of the tokens' losses, on every TP rank. Backward must start from it, unscaled."""
+    def forward(
+        self, x: Tensor, labels: Tensor, token_weights: Tensor, context: Context, *, with_z_loss: bool = True
+    ) -> Tensor:
+        """Return the weighted sum of the tokens' losses, on every TP rank. Backward must start from it, unscaled.
+
+        The z-loss is in its gradient, and not in its value.
+        """
         check_ids(labels, self.vocab_size)
         x = self._activations.gather(x)
         size = self._chunk_size(x)
@@ -107,10 +139,14 @@ class VocabParallelHead(VocabParallelTable):
 
         # Every TP rank returns this loss, and all of their gradients reach this rank's logits.
         loss_grads = _times_loss_gradient(token_weights, context, self.mpu.tp.size)
+        rule = self._rule if with_z_loss else self._rule._replace(z_loss_weight=0)
         with torch.no_grad(), self._weight_sharding.gathered_grad(context.sink.main_grad(self.weight)) as main_grad:
             pairs = zip(chunks, loss_grads.split(size), strict=True)
-            results = [self._train_chunk(weight, *chunk, chunk_grads, main_grad) for chunk, chunk_grads in pairs]
-        loss = (torch.cat([losses for losses, _ in results]) * token_weights).sum()
+            results = [self._train_chunk(weight, *chunk, chunk_grads, main_grad, rule) for chunk, chunk_grads in pairs]
+        by_kind = zip(*(losses for losses, _ in results), strict=True)
+        loss, *z_loss = ((torch.cat(losses) * token_weights).sum() for losses in by_kind)
+        if z_loss and self.z_loss is not None:
+            self.z_loss(*z_loss, context)
         dgrad = torch.cat([dgrad for _, dgrad in results])
         return _PrecomputedGradient.apply(x, self.weight, loss, dgrad, context)
 
@@ -125,13 +161,14 @@ class VocabParallelHead(VocabParallelTable):
     def _forward_chunk(self, weight: Tensor, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Return this rank's logits, and all ranks' results of `_lse_and_label_logit`."""
         logits = self.gemm.forward(operand(x), weight)
-        return logits, self.mpu.tp.all_gather(self._lse_and_label_logit(logits, labels, self._vocab)).wait()
+        local = self._lse_and_label_logit(logits, labels, self._vocab, self._rule)
+        return logits, self.mpu.tp.all_gather(local).wait()
 
     def _train_chunk(
-        self, weight: Tensor, x: Tensor, labels: Tensor, loss_grads: Tensor, main_grad: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Accumulate the wgrad, and return each token's loss and the dgrad."""
+        self, weight: Tensor, x: Tensor, labels: Tensor, loss_grads: Tensor, main_grad: Tensor, rule: LogitRule
+    ) -> tuple[tuple[Tensor, ...], Tensor]:
+        """Accumulate the wgrad, and return each token's losses and the dgrad."""
         logits, by_rank = self._forward_chunk(weight, x, labels)
-        losses = self._overwrite_with_gradient(logits, labels, self._vocab, by_rank, loss_grads)
+        losses = self._overwrite_with_gradient(logits, labels, self._vocab, by_rank, loss_grads, rule)
         self.gemm.accumulate_wgrad(main_grad, logits, x)
         return losses, self.gemm.dgrad(logits, weight).to(x.dtype)

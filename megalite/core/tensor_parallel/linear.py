@@ -159,6 +159,7 @@ class _OverlappedRowLinear(torch.autograd.Function):
 class _ParallelLinear(ShardedModule):
     """A layer without a `gemm` of its own takes the sink's."""
 
+    weight: Tensor
     bias: Tensor | None
 
     def __init__(self, mpu: MPU, gemm: Gemm | None) -> None:
@@ -197,6 +198,7 @@ class ColumnParallelLinear(_ParallelLinear):
         bias: bool = True,
         std: float = 0.02,
         parts: int = 1,
+        row_split: tuple[int, ...] = (),
         gemm: Gemm | None = None,
     ) -> None:
         super().__init__(mpu, gemm)
@@ -204,7 +206,9 @@ class ColumnParallelLinear(_ParallelLinear):
         output_shape = (outputs,) if parts == 1 else (parts, outputs)
         output_dim = len(output_shape) - 1
         sharding = {"tp": output_dim, "row": output_dim + 1}
-        weight_spec = ParamSpec(shape=(*output_shape, inputs), kind="matrix", sharding=sharding, std=std)
+        weight_spec = ParamSpec(
+            shape=(*output_shape, inputs), kind="matrix", sharding=sharding, std=std, row_split=row_split
+        )
         bias_spec = ParamSpec(shape=output_shape, kind="vector", sharding={"tp": output_dim})
         self.weight = self.declare("weight", weight_spec)
         self.bias = self.declare("bias", bias_spec) if bias else None
@@ -264,5 +268,28 @@ class RowParallelLinear(_ParallelLinear):
         return self._activations.reduce(partial, self._outputs, sink.run_postponed if sink else None)
 
 
-def parallel_linears(module: nn.Module) -> list[ColumnParallelLinear | RowParallelLinear]:
-    return [each for each in module.modules() if isinstance(each, ColumnParallelLinear | RowParallelLinear)]
+class ReplicatedLinear(_ParallelLinear):
+    """A layer that every rank holds whole, with no bias. It takes tokens with all of their features."""
+
+    def __init__(self, inputs: int, outputs: int, mpu: MPU, *, std: float, gemm: Gemm) -> None:
+        super().__init__(mpu, gemm)
+        self.weight = self.declare("weight", ParamSpec(shape=(outputs, inputs), kind="matrix", std=std))
+        self.bias = None
+
+    def without_bias(self, x: Tensor, sink: GradientSink | None) -> Tensor:
+        alone = self.mpu.group()
+        call = _LinearCall(
+            weight_sharding=WeightSharding2D(alone, 0),
+            input_group=alone,
+            input_dim=0,
+            overlap=False,
+            gemm=self._choose_gemm(sink),
+            sink=sink,
+            postpone_wgrad=False,
+            has_backward=torch.is_grad_enabled(),
+        )
+        return _Linear.apply(x, self.weight, call)
+
+
+def parallel_linears(module: nn.Module) -> list[_ParallelLinear]:
+    return [each for each in module.modules() if isinstance(each, _ParallelLinear)]

@@ -61,11 +61,13 @@ class Norm(ShardedModule):
         epsilon: float = 1e-5,
         per_head: bool = False,
         zero_centered: bool = False,
+        narrows: bool = False,
         kernels: Kernels | None = None,
     ) -> None:
         super().__init__(mpu)
         self.epsilon = epsilon
         self._zero_centered = zero_centered
+        self._narrows = narrows
         self._kernels = kernels
         self._normalize = kernels.compile(pointwise.normalize) if kernels else pointwise.normalize
         activations = ActivationSharding(mpu)
@@ -81,13 +83,14 @@ class Norm(ShardedModule):
 
     def weights(self) -> pointwise.NormWeights:
         """Return what a compiled function needs to fuse this norm."""
-        return pointwise.NormWeights(self.weight, self.bias, self.epsilon, self._zero_centered)
+        return pointwise.NormWeights(self.weight, self.bias, self.epsilon, self._zero_centered, self._narrows)
 
     def forward(self, x: Tensor) -> Tensor:
         weights = self.weights()
         if self._communicates:
-            return _ShardedNorm.apply(x, weights.scale, self.bias, self.epsilon, self.mpu.tp)
-        if self._kernels is None or self._kernels.apex_norms is None:
+            normalized = _ShardedNorm.apply(x, weights.scale, self.bias, self.epsilon, self.mpu.tp)
+            return normalized.to(self.weight.dtype) if self._narrows else normalized
+        if self._kernels is None or self._kernels.apex_norms is None or self._narrows:
             return self._normalize(x, weights)
         self._kernels.ran.add("apex norms")
         apex = self._kernels.apex_norms

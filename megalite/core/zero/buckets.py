@@ -195,6 +195,10 @@ class GradBuffer:
         assert self.host_shard is not None
         return self._streams.download(self.shard, self.host_shard)
 
+    def start_upload(self) -> CopyHandle:
+        assert self.host_shard is not None
+        return self._streams.upload(self.host_shard, self.shard)
+
 
 @dataclass(frozen=True)
 class BucketEntry:
@@ -239,8 +243,11 @@ class Bucket:
         replica_axes = expand_axes(specs[0].replica_axes)
         shard_axes = replica_axes - {"dp_replicate"} if policy.zero_stage else frozenset()
         shard_group = mpu.zero_group(*shard_axes)
+        self._layout = mpu.layout
+        self._shard_axes = shard_axes
+        self._shard_replica_axes = replica_axes - shard_axes
         self.replicas = mpu.group(*replica_axes)
-        self.shard_replicas = mpu.zero_group(*replica_axes - shard_axes)  # the replicas that update the same shard
+        self.shard_replicas = mpu.zero_group(*self._shard_replica_axes)  # the replicas that update the same shard
         self.tied_group = mpu.embedding_group if tied else mpu.group()
 
         self.entries: list[BucketEntry] = []
@@ -249,8 +256,9 @@ class Bucket:
             self.entries.append(BucketEntry(spec, spec.local_box(mpu), offset, spec.unpadded_index(mpu)))
             offset = self.entries[-1].end
         size = round_up(offset, ALIGNMENT * self.replicas.size)
-        self.shard_range = _local_range(range(size), shard_group)
-        self.owned_range = _local_range(self.shard_range, self.shard_replicas)
+        self._size = size
+        self.shard_range = self._part_of(range(size), mpu.rank, shard_axes)
+        self.owned_range = self.owned_range_of(mpu.rank)
         if self.tied_group.index > 0:  # the first stage owns a tied weight
             self.owned_range = self.owned_range[:0]
 
@@ -273,6 +281,16 @@ class Bucket:
     @property
     def has_16_bit_state(self) -> bool:
         return any(flat.itemsize == 2 for flat in self.state.values())
+
+    def owned_range_of(self, rank: int) -> range:
+        """Return what a rank of this stage owns of its own bucket, if the weight is not tied to an earlier stage."""
+        shard_range = self._part_of(range(self._size), rank, self._shard_axes)
+        return self._part_of(shard_range, rank, self._shard_replica_axes)
+
+    def _part_of(self, full: range, rank: int, axes: frozenset[str]) -> range:
+        length = len(full) // self._layout.size(axes)
+        index = self._layout.index(rank, axes)
+        return full[index * length : (index + 1) * length]
 
     def owned_part(self, shard: Tensor) -> Tensor:
         start = self.owned_range.start - self.shard_range.start
@@ -303,11 +321,6 @@ class Bucket:
                     yield LocalShard(weight.spec, box, main)
                     if main._version != version:
                         split_main(main, weight.values[index], remainder.values[index])
-
-
-def _local_range(full: range, group: Group) -> range:
-    length = len(full) // group.size
-    return full[group.index * length : (group.index + 1) * length]
 
 
 def _as_parameter(view: Tensor) -> nn.Parameter:

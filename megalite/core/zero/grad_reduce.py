@@ -139,7 +139,7 @@ class GradReducer:
         self._all_reduce_tied_embedding_grads()
 
     def _all_reduce_tied_embedding_grads(self) -> None:
-        """Sum the gradient of a tied embedding over the first and the last pipeline stage, which shard it alike.
+        """Sum the gradient of a tied embedding over the pipeline stages that hold it, which shard it alike.
 
         If one rank has both ends (PP = 1, or ZB-V), they accumulate into the same `main_grad`, and nothing is sent.
         """

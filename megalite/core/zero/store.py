@@ -1,7 +1,7 @@
 """Gives parameters their storage: sorts them into buckets, and chooses each bucket's ZeRO stage and offload."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 from megalite.config.parallel import ParallelConfig
 from megalite.core.kernels.gemm import Gemm
 from megalite.core.mpu import MPU
-from megalite.core.optimizer.update_rules import NOT_TRAINED, ParamGroup
+from megalite.core.optimizer.param_groups import ParamGroupOf
+from megalite.core.optimizer.update_rules import NOT_TRAINED
 from megalite.core.sharding import HOW_TO_INITIALIZE, LocalShard, ParamSpec, move_buffers, strip_padding
 from megalite.core.units import Unit, accumulation_dtype, unit_params, unit_specs
 from megalite.core.zero.buckets import Bucket, BucketPolicy
@@ -19,8 +20,6 @@ from megalite.core.zero.offload import OffloadStreams
 from megalite.core.zero.param_gather import ParamGatherer
 from megalite.core.zero.replica_check import first_bad_weight
 from megalite.errors import UserError
-
-ParamGroupOf = Callable[[ParamSpec], ParamGroup]
 
 
 class ParameterStore:
@@ -56,7 +55,8 @@ class ParameterStore:
         for stage, rank in zip(stages, stage_ranks, strict=True):
             units_by_rank[rank] += stage
         self.units = units_by_rank[mpu.pp.index]
-        tied = _tied_across_ranks([{spec for u in units for spec in self._specs_of[u]} for units in units_by_rank])
+        specs_by_rank = [{spec for unit in units for spec in self._specs_of[unit]} for units in units_by_rank]
+        tied = _tied_across_ranks(specs_by_rank, mpu.layout.tied_pp_ranks)
         self.buckets = self._build_buckets(tied, dtype, config)
 
         self._bucket_of = {spec: bucket for bucket in self.buckets for spec in bucket.parameters}
@@ -150,12 +150,19 @@ def main_grad_dtype(param_dtype: torch.dtype, config: ParallelConfig) -> torch.d
     return accumulation_dtype(param_dtype)
 
 
-def _tied_across_ranks(specs_by_rank: Sequence[set[ParamSpec]]) -> set[ParamSpec]:
+def _tied_across_ranks(specs_by_rank: Sequence[set[ParamSpec]], tied_ranks: Sequence[int]) -> set[ParamSpec]:
     holders = Counter(spec for specs in specs_by_rank for spec in specs)
     tied = {spec for spec, count in holders.items() if count > 1}
-    in_the_middle = sorted(spec.name for specs in specs_by_rank[1:-1] for spec in specs & tied)
-    if in_the_middle:
-        raise UserError(f"only the first and last stage can share a weight, but a middle one has {in_the_middle[0]}")
+    for spec in sorted(tied, key=lambda spec: spec.name):
+        ranks = [rank for rank, specs in enumerate(specs_by_rank) if spec in specs]
+        if ranks == list(tied_ranks):
+            continue
+        if list(tied_ranks) == [0, len(specs_by_rank) - 1]:
+            raise UserError(f"only the first and last stage can share a weight, but a middle one has {spec.name}")
+        raise UserError(
+            f"PP ranks {ranks} cannot share {spec.name} beside ranks {list(tied_ranks)} that share the embedding; "
+            "put the m of --pipeline-model-parallel-layout on the last stage"
+        )
     return tied
 
 

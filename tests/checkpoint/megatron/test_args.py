@@ -40,7 +40,7 @@ def test_every_refused_flag_of_the_model_is_found_under_its_stored_name():
     found = review_args(dict.fromkeys(" ".join(DEFAULTS.values()).split(), 7), legacy=False).unsupported
     groups = [group for group in flag_table().groups if group.instead and group.stored == "refuse"]
     flags = {flag.name for group in groups if group.title != "ModelOpt" for flag in group.flags}
-    assert flags - {words.split()[0] for words in found} == {"--rotary-scaling-factor"}  # idle without YaRN
+    assert flags - {words.split()[0] for words in found} == set()
 
 
 @pytest.mark.parametrize(
@@ -48,9 +48,8 @@ def test_every_refused_flag_of_the_model_is_found_under_its_stored_name():
     [
         ({"qk_l2_norm": True}, "--qk-l2-norm", {}),
         ({"spec": ["my.module", "spec"]}, "--spec my.module spec", {}),
-        ({"mup_output_mult": 0.5}, "--mup-output-mult 0.5", {}),
         ({"enable_gpt_oss": True}, "--enable-gpt-oss", {}),
-        ({"position_embedding_type": "yarn"}, "--position-embedding-type yarn", ROPE),
+        ({"position_embedding_type": "mrope"}, "--position-embedding-type mrope", ROPE),
         ({"normalization": "L2Norm"}, "--normalization L2Norm", {"normalization": "LayerNorm"}),
         ({"moe_expert_capacity_factor": 1.25}, "--moe-expert-capacity-factor 1.25", {}),
         ({"moe_router_force_load_balancing": True}, "--moe-router-force-load-balancing", {}),
@@ -75,8 +74,14 @@ def test_another_model_is_named_and_the_nearest_is_offered(tmp_path, args, unsup
 
 def test_quick_geglu_is_read_as_gated(tmp_path):
     checkpoint = opened(tmp_path, {"quick_geglu": True, "swiglu": False}, gated=True)
-    assert checkpoint.unsupported == ["--quick-geglu"]
+    assert checkpoint.unsupported == []
+    assert (checkpoint.run.flags["quick_geglu"], checkpoint.run.flags["swiglu"]) == (True, False)
     assert checkpoint.shapes["decoder.layers.0.mlp.linear_fc1.weight"] == (2, 42, 20)
+
+
+def test_a_clamp_that_megatrons_swiglu_may_have_ignored_is_named(tmp_path):
+    checkpoint = opened(tmp_path, {"activation_func_clamp_value": 7.0}, gated=True)
+    assert checkpoint.unsupported == ["--activation-func-clamp-value beside --swiglu"]
 
 
 @pytest.mark.parametrize("name", ["moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"])
@@ -89,8 +94,9 @@ def test_interleaved_experts_cannot_be_opened(tmp_path, name):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ({"multi_latent_attention": True}, "--multi-latent-attention, which megalite does not have"),
-        ({"attention_output_gate": True}, "--attention-output-gate, which megalite does not have"),
+        ({"multi_latent_attention": True}, "--multi-latent-attention, which megalite has but does not read"),
+        ({"mtp_num_layers": 1, "use_mup": True}, "--mtp-num-layers 1, --use-mup, which"),
+        ({"softmax_type": "learnable"}, "--softmax-type learnable, which"),
         ({"num_layers": 5}, "holds 4 layers"),
         ({"pipeline_model_parallel_size": 2}, "mp_rank_00_000/model_optim_rng.pt is missing"),
     ],
@@ -101,12 +107,12 @@ def test_what_cannot_be_continued_is_refused(tmp_path, args, message):
 
 
 def test_an_unknown_tensor_is_blamed_on_its_flag(tmp_path):
-    path = Writer(extra_args={"mtp_num_layers": 1}).write(tmp_path)
+    path = Writer(extra_args={"enable_mhc_connections": True}).write(tmp_path)
     file = path / "mp_rank_00" / "model_optim_rng.pt"
     content = torch.load(file, weights_only=False)
-    content["model"]["mtp.layers.0.enorm.weight"] = torch.ones(20)
+    content["model"]["decoder.layers.0.hyper_connection.weight"] = torch.ones(20)
     torch.save(content, file)
-    with pytest.raises(UserError, match=r"holds mtp\.layers.*trained with --mtp-num-layers 1"):
+    with pytest.raises(UserError, match=r"holds .*hyper_connection.*trained with --enable-mhc-connections"):
         open_checkpoint(path)
 
 
@@ -116,7 +122,8 @@ def test_an_unknown_tensor_is_blamed_on_its_flag(tmp_path):
         ({"fp8": "hybrid", "fp8_recipe": "mxfp8"}, "--fp8-recipe mxfp8"),
         ({"fp4": "e2m1"}, "--fp4-format e2m1"),
         ({"exp_avg_dtype": torch.float16}, "--exp-avg-dtype fp16"),
-        ({"optimizer": "muon"}, "--optimizer muon"),
+        ({"optimizer": "lion"}, "--optimizer lion"),
+        ({"optimizer": "dist_muon", "muon_scalar_optimizer": "lion"}, "--muon-scalar-optimizer lion"),
         ({"fim_rate": 0.5}, "--fim-rate 0.5"),
         (
             {"moe_router_load_balancing_type": ["global_aux_loss", "aux_loss"], "moe_aux_loss_coeff": [1, 2]},

@@ -1,0 +1,94 @@
+"""Parameter groups: which update rule, learning rate and weight decay a parameter gets."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from megalite.config.job import Config
+from megalite.config.training import OptimizerConfig
+from megalite.core.optimizer.muon import Muon
+from megalite.core.optimizer.update_rules import SGD, AdamW, MatrixRule, ParamGroup, UpdateRule
+from megalite.core.sharding import ParamSpec
+from megalite.errors import UserError
+
+ParamGroupOf = Callable[[ParamSpec], ParamGroup]
+ScriptRuleOf = Callable[[ParamSpec], UpdateRule | None]  # a script's rule for a parameter, or None for the flags'
+
+_RESERVED_STATES = ("weight", "gradient", "remainder")
+
+
+def param_groups(config: Config, script_rule_of: ScriptRuleOf | None = None) -> ParamGroupOf:
+    """Return a function that asks the script once for each parameter."""
+
+    @functools.cache
+    def group_of(spec: ParamSpec) -> ParamGroup:
+        group = _param_group(config, spec)
+        rule = script_rule_of(spec) if script_rule_of and spec.kind != "statistic" else None
+        if rule is None:
+            return group
+        _check_script_rule(rule, spec)
+        return replace(group, rule=rule, bf16_states=(), dithered_states=())
+
+    return group_of
+
+
+def optimizer_states(config: OptimizerConfig) -> tuple[str, ...]:
+    """Return the names of the states that the flags' rules keep."""
+    if config.optimizer == "sgd":
+        return SGD.states
+    return AdamW.states + Muon.states if config.uses_muon else AdamW.states
+
+
+def _param_group(config: Config, spec: ParamSpec) -> ParamGroup:
+    flags = config.optimizer
+    weight_decay = spec.is_matrix if spec.weight_decay is None else spec.weight_decay
+    decoupled_lr = spec.kind == "embedding"
+    common = functools.partial(
+        ParamGroup,
+        weight_decay=weight_decay,
+        decoupled_lr=decoupled_lr,
+        precision_aware=flags.use_precision_aware_optimizer,
+    )
+    if flags.uses_muon and _is_linear_weight(spec):
+        return common(Muon.of(flags))
+
+    # muP (Yang et al., arXiv 2203.03466, table 8) tells hidden matrices from vectors and embeddings of any kind.
+    width_mult = config.model.mup_width_multiplier
+    is_hidden = spec.kind == "matrix" and not spec.name.startswith("embedding.")
+    if flags.optimizer == "sgd":
+        has_own_lr = decoupled_lr and config.schedule.decoupled_lr is not None
+        return common(SGD(flags.sgd_momentum), lr_scale=1 if is_hidden or has_own_lr else width_mult)
+    scale = 1 / width_mult if is_hidden else 1
+    return common(
+        AdamW(flags.adam_beta1, flags.adam_beta2, flags.adam_eps * scale),
+        lr_scale=scale,
+        bf16_states=tuple(flags.bf16_moments),
+        dithered_states=flags.dithered_moments,
+    )
+
+
+def _is_linear_weight(spec: ParamSpec) -> bool:
+    """As in Megatron, a convolution's is not. A parallel layer has more dimensions only for its parts or experts."""
+    dimensions = len(spec.shape)
+    return spec.kind == "matrix" and (dimensions == 2 or (dimensions > 2 and bool(spec.sharding)))
+
+
+def _check_script_rule(rule: object, spec: ParamSpec) -> None:
+    if not isinstance(rule, UpdateRule):
+        raise UserError(f"the update_rule function must return a megalite.UpdateRule or None, not {rule!r}")
+    name = type(rule).__name__
+    if not isinstance(rule, Hashable):
+        raise UserError(f"{name} must be hashable; make it a dataclass with frozen=True")
+    states = rule.states
+    if not isinstance(states, tuple) or not all(isinstance(state, str) and state.isidentifier() for state in states):
+        raise UserError(f'{name}.states must be a tuple of names, as in ("momentum",)')
+    if len({*states, *_RESERVED_STATES}) != len(states) + len(_RESERVED_STATES):
+        raise UserError(
+            f"the names in {name}.states must differ from each other and from {', '.join(_RESERVED_STATES)}"
+        )
+    method = "transform" if isinstance(rule, MatrixRule) else "update"
+    base = MatrixRule if isinstance(rule, MatrixRule) else UpdateRule
+    if getattr(type(rule), method) is getattr(base, method):
+        raise UserError(f"{name} must define {method}")
+    if isinstance(rule, MatrixRule) and len(spec.shape) < 2:
+        raise UserError(f"{name} is a MatrixRule, but {spec.name} has the shape {spec.shape}; return None for it")
