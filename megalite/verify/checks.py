@@ -24,6 +24,7 @@ from megalite.streams import print_line
 from megalite.training.recipe import Recipe
 from megalite.training.restore import load_or_initialize
 from megalite.training.startup import Session, start
+from megalite.verify.muon import check_newton_schulz, with_repeatable_update
 from megalite.verify.sides import (
     CheckResults,
     compute_gradients,
@@ -216,6 +217,11 @@ class PrecisionCheck:
 
     def __init__(self, config: Config, recipe: Recipe, mpu: MPU, results: CheckResults) -> None:
         config = config.with_flags(save=None)
+        self._muon_config = config if config.optimizer.uses_muon else None
+        if self._muon_config:
+            config, note = with_repeatable_update(config)
+            if mpu.rank == 0:
+                print_line(note)
         if mpu.device.type == "cuda" and config.model.attention_dropout and not config.compute.deterministic_mode:
             config = config.with_flags(attention_dropout=0.0)
             if mpu.rank == 0:
@@ -245,6 +251,10 @@ class PrecisionCheck:
             when = f"Over {self._config.train_iters} steps"
             self._check_gradients(when, self._all_reduce(squares))
             self._check_updates(when, initial_weights)
+            if self._muon_config:
+                specs = self._parallel.trainer.store.specs.values()
+                check_newton_schulz(self._muon_config, specs, self._mpu.device, self._results)
+                self._results.all_pass("In Muon", _KERNEL_FAULT)
         for session in (self._exact, *self._rounded):
             session.close()
         return self._parallel.kernels

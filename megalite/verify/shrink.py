@@ -173,6 +173,10 @@ def _fewer_layers(model: ModelConfig, depth: int) -> dict[str, Any]:
     specs = model.layer_specs
     distinct = sorted({specs.index(spec) for spec in specs})
     layers = list(itertools.islice(itertools.cycle(distinct), max(depth, len(distinct))))
+    if model.mtp_num_layers:  # their blocks are built like the last layer
+        last = specs.index(specs[-1])
+        layers.remove(last)
+        layers.append(last)
     if len(layers) >= model.num_layers:
         return {}
     values: dict[str, Any] = model.flags_for_layers(layers)

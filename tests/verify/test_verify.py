@@ -13,14 +13,34 @@ from megalite.commands import main
 from megalite.core import mappings
 from megalite.core.comm import Group
 from megalite.core.kernels import compiled, pointwise
+from megalite.core.optimizer import muon
 from megalite.core.optimizer.optimizer import Optimizer
 from megalite.core.replay import Replayed
 from megalite.core.sharding import ParamSpec
 from megalite.core.zero.buckets import Bucket
 from megalite.core.zero.grad_reduce import GradReducer
 from megalite.data.dataloader import BatchLoader
+from megalite.verify.shrink import prepare
 from tests.support.commands import REPOSITORY, run, torchrun
-from tests.support.jobs import CP2, EP2, EXPERTS, GRID, OVERLAP, PP2, SHARDED, SP, TP2
+from tests.support.jobs import (
+    CP2,
+    EP2,
+    EXPERTS,
+    GEMMA,
+    GPT_OSS,
+    GRID,
+    MLA,
+    MTP,
+    MUON,
+    MUP,
+    OLMO,
+    OVERLAP,
+    PP2,
+    PP3,
+    SHARDED,
+    SP,
+    TP2,
+)
 
 CONTRASTIVE = str(REPOSITORY / "examples/contrastive/pretrain_contrastive.py")
 QUICK = "--global-batch-size 4 --verify-steps 1"
@@ -305,3 +325,46 @@ def test_a_compiled_region_that_is_wrong_is_named(gpt2, verify, monkeypatch):
     assert status == 1
     assert "the layout or a kernel is at fault. Over 3 steps, float32 gradient error" in output
     assert "Optional kernels that ran: compiled regions, fused Adam." in output
+
+
+LARGE = "--hidden-size 2048 --ffn-hidden-size 4096 --num-layers 12 --seq-length 1024 --max-position-embeddings 1024"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"--bf16 {GEMMA} {MUON} {TP2} --fp32-residual-connection",
+        f"--bf16 {OLMO} {GPT_OSS} {MUP} {MUON} {CP2} --grad-reduce-in-bf16",
+        f"{MLA} {MTP} {MUON} --kv-lora-rank 512 {PP3} --pipeline-model-parallel-layout Et*7|t*5mm|L",
+    ],
+)
+def test_a_large_job_with_variants_is_shrunk_and_passes(gpt2, verify, flags):
+    status, output = verify(gpt2.plus(f"{LARGE} {flags} {QUICK} --verify-steps 2"))
+    assert status == 0, output
+    assert "The job is shrunk" in output
+    assert re.search("Newton-Schulz error against fp64 .* ok", output)
+    assert ("PP 3" in output) == (PP3 in flags)
+
+
+def test_shrinking_keeps_the_stage_of_multi_token_prediction_and_mups_multiplier(gpt2):
+    job = gpt2.plus(
+        f"{LARGE} {MTP} --use-mup --mup-base-hidden-size 256 {PP3} --pipeline-model-parallel-layout Et*12|mm|L"
+    )
+    shrunk, _, _ = prepare(job.config, job.recipe, may_change_layout=True)
+    assert shrunk.pipeline.pipeline_model_parallel_layout == "Ett|ttmm|L"
+    assert shrunk.model.mup_width_multiplier == 8
+
+
+def test_shrinking_keeps_the_last_layer_from_which_mtp_blocks_are_built(gpt2):
+    layout = f"{PP2} --pipeline-model-parallel-layout Etttt|tttmmL"
+    job = gpt2.plus(f"{LARGE} {MTP} --num-layers 7 --num-experts 4 --moe-layer-freq [0]+[1]*6 {layout}")
+    model = prepare(job.config, job.recipe, may_change_layout=True)[0].model
+    assert model.num_layers == 3
+    assert model.expert_layers == [2]
+
+
+def test_a_fault_in_newton_schulz_in_bf16_alone_is_found(gpt2, verify, monkeypatch):
+    monkeypatch.setattr(muon, "operand", lambda x: 1.05 * x if x.dtype == torch.bfloat16 else x)
+    status, output = verify(gpt2.plus(f"{MUON} {QUICK}"))
+    assert status == 1
+    assert "In Muon, Newton-Schulz error against fp64: a matrix of" in output
