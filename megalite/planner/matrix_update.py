@@ -101,11 +101,11 @@ def _busiest_share(kinds: Mapping[MatrixKind, int], rule: MatrixRule, ranks: int
 
 
 def _peak_numel(kind: MatrixKind, count: int, own_numel: int) -> int:
-    """A round's buffer lives beside two messages, or beside the temporaries of one batch's Newton-Schulz step."""
+    """A round's buffer lives beside one message, or beside the temporaries of one batch's Newton-Schulz step."""
     round_numel = max(min(own_numel, ROUND_NUMEL), kind.numel)
     batch = min(count, round_numel // kind.numel)
     temporaries = max(2 * outputs * inputs + min(outputs, inputs) ** 2 for outputs, inputs in kind.parts)
-    return max(3 * round_numel, round_numel + batch * temporaries)
+    return max(2 * round_numel, round_numel + batch * temporaries)
 
 
 def _total(costs: Sequence[CommCost]) -> CommCost:

@@ -16,7 +16,7 @@ from megalite.core.mpu import MPU
 from megalite.core.tensor_parallel import cross_entropy
 from megalite.planner.hardware import Cluster
 from megalite.planner.predictor import Predictor
-from tests.support.jobs import CP2, EP2, GRID, OVERLAP, PP2, SP, TP2, Job
+from tests.support.jobs import CP2, EP2, GRID, MLA, MTP, OVERLAP, PP2, SP, TP2, Job
 
 # Attention dropout and the fused wgrad are off, because a CPU has other paths for them than the planner's GPU.
 MODEL = """--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 64 --max-position-embeddings 64
@@ -37,6 +37,10 @@ LAYOUTS = {
     "experts": (f"{EP2} {LLAMA} --num-experts 4 --moe-layer-freq 2 --moe-aux-loss-coeff 0.01", 2),
     "zero 3, recomputed in twos": (f"{WIDE} --zero-stage 3 --recompute-granularity full --recompute-num-layers 2", 2),
     "offload, bf16": (f"{WIDE} --bf16 --zero-stage 3 --param-offload-fraction 0.5 --optimizer-cpu-offload", 2),
+    "muon": (f"{WIDE} --optimizer muon --muon-fp32-matmul-prec highest --zero-stage 1 {TP2}", 2),
+    "muon on one rank": (f"{WIDE} --optimizer muon --muon-fp32-matmul-prec highest --micro-batch-size 1", 1),
+    "latent attention, mtp": (f"{LLAMA} {MLA} {MTP} {PP2} --pipeline-model-parallel-layout Etttt|mmL", 1),
+    "variants": (f"{LLAMA} --norm-placement sandwich --attention-output-gate --final-logit-softcapping 9", 1),
     "document masks": (f"{LLAMA} --reset-attention-mask --seq-length 256 --max-position-embeddings 256", 1),
 }
 QUICK = ("one rank", "zb-h1, tp, sp", "offload, bf16")

@@ -135,3 +135,13 @@ def test_fp8_speeds_up_the_layers_that_have_it():
     )
     assert plain / 2 < fp8 < plain
     assert plain - mixed == pytest.approx((plain - fp8) * 6 / 8, rel=0.01)
+
+
+def test_muon_adds_its_matmuls_its_exchange_and_its_temporaries():
+    adam, muon = (predict(f"{MODEL} --zero-stage 1 {flags}", 8) for flags in ("", "--optimizer muon"))
+    # A rank has one layer: Q, K, V and the projection, which are square, and the MLP's two, which are 1 x 4.
+    flops = 5 * (4 * 6 + 2 * 18) * 4096**3
+    assert muon.time.seconds - adam.time.seconds == pytest.approx(flops / (312e12 * MATMUL_EFFICIENCY), rel=0.1)
+    weights = 8 * 12 * 4096**2 + 2048 * 4096
+    assert muon.time.traffic["Muon"] == pytest.approx(2 * 2 * weights / 8 * 7 / 8)  # there and back, in bf16
+    assert adam.memory.optimizer - muon.memory.optimizer == pytest.approx(4 * weights / 8, rel=1e-3)

@@ -71,6 +71,13 @@ class MatrixExchange:
             bucket.tied_group.all_reduce(bucket.grads.shard).wait()
 
     def _run(self, planned: _PlannedRound) -> None:
+        """At most two copies of a round's matrices are alive at once, besides the rule's temporaries."""
+        results = self._gather_and_transform(planned)
+        returned = self._group.all_to_all(results, planned.receive_counts, planned.send_counts).wait()
+        _unpack(returned, planned.sent)
+
+    def _gather_and_transform(self, planned: _PlannedRound) -> Tensor:
+        """Return the results, packed in the order in which the pieces came."""
         group = self._group
         received = group.all_to_all(self._packed(planned.sent), planned.send_counts, planned.receive_counts).wait()
         flat = torch.empty_like(received)
@@ -81,9 +88,7 @@ class MatrixExchange:
         sizes = [math.prod(shape) for _, shape in planned.batches]
         for (kind, shape), shards in zip(planned.batches, flat.split(sizes) if sizes else (), strict=True):
             self._transform(shards.view(shape), kind)
-
-        results = self._packed(pieces)
-        _unpack(group.all_to_all(results, planned.receive_counts, planned.send_counts).wait(), planned.sent)
+        return self._packed(pieces)
 
     def _packed(self, pieces: Sequence[Tensor]) -> Tensor:
         sizes = [len(piece) for piece in pieces]
