@@ -12,7 +12,21 @@ from megalite.core.kernels.compiled import CompiledFunction
 from megalite.core.layout import Layout
 from megalite.training.trainer import Trainer
 from tests.support.fake_kernels import lose_the_compiler
-from tests.support.jobs import EXPERTS, OVERLAP, PP2, SP, TP2, assert_same_bits, assert_same_run, distance
+from tests.support.jobs import (
+    EXPERTS,
+    GEMMA,
+    GPT_OSS,
+    MLA,
+    MTP,
+    OLMO,
+    OVERLAP,
+    PP2,
+    SP,
+    TP2,
+    assert_same_bits,
+    assert_same_run,
+    distance,
+)
 from tests.support.ranks import run_ranks
 
 SHORT = "--fp64 --seq-length 8 --global-batch-size 8 --train-iters 2 --eval-iters 1"
@@ -62,6 +76,12 @@ def check_with_shared_compilations(*jobs):
 
 def test_compiled_gpt2_and_experts_have_the_reference_gradients(gpt2):
     check_with_shared_compilations(gpt2.plus(SHORT), gpt2.plus(f"{SHORT} {EXPERTS}"))
+
+
+@pytest.mark.slow
+def test_compiled_variants_have_the_reference_gradients(gpt2):
+    variants = (f"{GEMMA} --z-loss-weight 0.2", f"{OLMO} {GPT_OSS} {EXPERTS}", f"{MLA} {MTP} --mtp-num-layers 1")
+    check_with_shared_compilations(*(gpt2.plus(f"{SHORT} {flags} --num-layers 1") for flags in variants))
 
 
 def test_compiled_llama_has_the_reference_gradients_alone_and_under_tp_pp_and_zero_3(llama):

@@ -17,7 +17,22 @@ from megalite.errors import UserError
 from megalite.model import block as block_module
 from megalite.model.mlp import MLP
 from megalite.training.recipe import Recipe
-from tests.support.jobs import CP2, EP2, EXPERTS, GRID, PP2, SP, TP2, assert_same_bits, logged
+from tests.support.jobs import (
+    CP2,
+    EP2,
+    EXPERTS,
+    GEMMA,
+    GPT_OSS,
+    GRID,
+    MLA,
+    MTP,
+    OLMO,
+    PP2,
+    SP,
+    TP2,
+    assert_same_bits,
+    logged,
+)
 from tests.support.observe import warm_step
 
 SHARED = "--moe-shared-expert-intermediate-size 8 --moe-shared-expert-gate"
@@ -140,6 +155,10 @@ def test_a_call_with_autograd_follows_its_arguments_in_a_replay():
         ("llama", f"--bf16 {TP2} {SP} --tp-comm-overlap {CP2}", 1),
         ("gpt2", f"--fp16 {EXPERTS} {SHARED} {TP2} {SP} --initial-loss-scale 8 --loss-scale-window 1", 1),
         ("llama", f"--bf16 {EXPERTS} {SHARED} {EP2} --moe-layer-recompute", 2),
+        ("gpt2", f"--bf16 --attention-dropout 0 {GEMMA} {TP2} {SP}", 1),
+        ("llama", f"--bf16 {OLMO} {TP2}", 1),
+        ("gpt2", f"--bf16 --attention-dropout 0 {GPT_OSS} {EXPERTS}", 1),
+        ("llama", f"--bf16 {MLA} {MTP} {TP2} {SP}", 1),
     ],
 )
 def test_replay_changes_no_bit(model, flags, dp, request):
@@ -150,19 +169,19 @@ def test_replay_changes_no_bit(model, flags, dp, request):
 def python_passes_of_second_step(mpu, job, change):
     """Return how often each block's modules ran. `change(block)` may give a context for the step."""
     session, step = warm_step(mpu, job)
-    passes, residual_add = Counter(), block_module._residual_add
+    passes, can_fuse = Counter(), block_module.can_fuse
 
-    def counted(hidden, sublayer, dropout, context):
-        passes[dropout.masks.name.rpartition(".")[0]] += 1
-        return residual_add(hidden, sublayer, dropout, context)
+    def counted(module, *classes):  # a pass asks once about its attention, and a patched method would end the replay
+        passes[module] += 1
+        return can_fuse(module, *classes)
 
-    block_module._residual_add = counted
+    block_module.can_fuse = counted
     blocks = session.trainer.units[1:4]
     context = change(blocks[1])
     with context if isinstance(context, contextlib.AbstractContextManager) else contextlib.nullcontext():
         step()
     session.close()
-    return [passes[block.name] // 2 for block in blocks]
+    return [passes[block.self_attention] for block in blocks]
 
 
 def change_nothing(block):

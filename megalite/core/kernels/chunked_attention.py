@@ -126,7 +126,7 @@ class _ChunkedAttention(torch.autograd.Function):
         query_grad = torch.cat(query_grads, dim=2).mul_(call.softmax_scale)
         sink_grad = None
         if sinks is not None:  # a sink is a key whose value is zero
-            sink_grad = -((_like_lse(sinks, lse) - lse).exp() * delta).sum((0, 2)).flatten()
+            sink_grad = -((_like_lse(sinks, lse) - lse).exp() * delta).sum((0, 2)).flatten().to(sinks.dtype)
         return _ungrouped(query_grad, q), _ungrouped(key_grad, k), _ungrouped(value_grad, v), sink_grad, None
 
 
