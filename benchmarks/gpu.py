@@ -58,6 +58,8 @@ def with_options(case: Case, args: argparse.Namespace) -> Case:
         shape = dataclasses.replace(shape, layers=args.layers * len(config.pipeline_shape.stage_ranks))
         if config.pipeline.num_layers_per_virtual_pipeline_stage:
             flags += f" --num-layers-per-virtual-pipeline-stage {args.layers}"
+        if config.model.expert_layers:  # a list would have the recipe's length
+            flags += " --moe-layer-freq 1"
     microbatches = args.microbatches or workload.microbatches
     workload = dataclasses.replace(workload, shape=shape, microbatches=microbatches, dropout=args.dropout)
 

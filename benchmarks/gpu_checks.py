@@ -43,6 +43,11 @@ SDPA = "--attention-backend fused"
 EXPERTS = "--num-experts 4 --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 0.01"
 OFFLOAD = "--zero-stage 3 --optimizer-cpu-offload --param-offload-fraction 0.5"
 PRECISION_AWARE = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
+MUON = "--optimizer muon --muon-nesterov"
+SINKS = "--softmax-type learnable"
+VARIANTS = """--norm-placement sandwich --qk-layernorm-across-heads --attention-output-gate --fp32-residual-connection
+    --final-logit-softcapping 5 --z-loss-weight 0.01"""
+MLA = "--multi-latent-attention --num-query-groups 4 --q-lora-rank 48"
 FP8 = "--fp8-format hybrid"
 OVERLAP = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
 TP = "--tensor-model-parallel-size 2 --sequence-parallel --tp-comm-overlap"
@@ -179,6 +184,11 @@ CHECKS = [
     Check("packed documents and windows", verified, f"{LLAMA} {PACKED} {WINDOWS}"),
     Check("packed documents by SDPA", verified, f"{LLAMA} {PACKED} {WINDOWS} {SDPA}"),
     Check("experts", verified, f"{LLAMA} {EXPERTS}"),
+    Check("Muon", verified, f"{LLAMA} {MUON}"),
+    Check("sinks", verified, f"{LLAMA} {SINKS} {WINDOWS}"),
+    Check("sinks in packed documents, by SDPA", verified, f"{LLAMA} {SINKS} {PACKED} {SDPA}"),
+    Check("block variants", verified, f"{LLAMA} {VARIANTS}"),
+    Check("latent attention and MTP", verified, f"{LLAMA} {MLA} --mtp-num-layers 1"),
     Check("FP8", verified, f"{LLAMA} {FP8}"),
     Check("resume", resumes_bit_for_bit, "--bf16 --deterministic-mode --async-save"),
     Check("dropout in a recomputation", replays_dropout, "--bf16 --attention-dropout 0.5"),
@@ -200,6 +210,7 @@ CHECKS = [
     Check("interleaved 1F1B", verified, f"--bf16 {PP} interleaved", 2),
     Check("CP with ZeRO-3", verified, f"{LLAMA} {PACKED} --context-parallel-size 2 {OFFLOAD}", 2),
     Check("CP by SDPA", verified, f"{LLAMA} {WINDOWS} --context-parallel-size 2 {SDPA}", 2),
+    Check("Muon with TP and offload", verified, f"--bf16 {TP} {MUON} {OFFLOAD} --muon-fp32-matmul-prec high", 2),
     Check("ZB-V", verified, f"--bf16 {PP} zb-v", 2),
     Check("TP, PP and DP", verified, f"--bf16 {TP} {PP} interleaved {OVERLAP}", 8),
 ]

@@ -21,8 +21,8 @@ from megalite.training.startup import start
 from megalite.verify.shrink import generated_data
 from tests.null_gpu import REPOSITORY, Machine, calls, tracing
 from tests.null_gpu.experts import assume_even_load
+from tests.support.recipes import VOCABULARIES
 
-VOCABULARIES = {"gpt3_345m": 50257, "gpt3_1.3b": 50257, "gpt3_175b": 50257, "llama3_8b": 128256, "mixtral_8x7b": 32000}
 TP2_CP2 = """--pipeline-model-parallel-size 1 --tensor-model-parallel-size 2 --sequence-parallel
     --context-parallel-size 2"""
 

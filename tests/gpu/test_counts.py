@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from benchmarks import gpu, turns
+from benchmarks import gpu, turns, variants
 from benchmarks.gpu_cases import all_cases
 from megalite.errors import UserError
 from tests.null_gpu import Machine
@@ -30,6 +30,7 @@ BOUNDS = {
     "moe-30b-a3b": Bounds(launches=595, syncs=5, moved_gib=27.7, peak_gib=7.2, exposed_collectives=24),
 }
 MOE_BLOCK_LAUNCHES = 100
+LLAMA_BLOCK_LAUNCHES = 35
 
 
 @pytest.mark.parametrize("case", BOUNDS)
@@ -41,6 +42,11 @@ def test_a_step_stays_within_its_bounds(case):
     assert figures["kernels"].keys() >= {"mm", "_flash_attention_forward", "_flash_attention_backward"}
     if case.startswith("moe"):
         assert 0 < result["block_launches"] <= MOE_BLOCK_LAUNCHES
+
+
+def test_a_block_with_variants_launches_little_more_than_llamas():
+    assert variants.block_launches("llama") <= LLAMA_BLOCK_LAUNCHES
+    assert variants.block_launches("olmo3") <= 1.25 * LLAMA_BLOCK_LAUNCHES
 
 
 TINY = "--layers 1 --hidden 64 --heads 2 --vocabulary 256 --sequence 64 --micro-batch 4 --microbatches 3"

@@ -144,8 +144,9 @@ def snapshot_on_another_stream():
         (OVERLAP, 2, forget_to_wait_for_collectives),
         (f"{TP2} {SP} --tp-comm-overlap", 1, None),
         ("--async-save", 1, snapshot_on_another_stream),
+        (f"{OFFLOAD} --optimizer muon", 2, None),
     ],
-    ids=["offload", "sharded offload", "data overlap", "tensor overlap", "asynchronous save"],
+    ids=["offload", "sharded offload", "data overlap", "tensor overlap", "asynchronous save", "offloaded muon"],
 )
 def test_streams_do_not_race(small_gpt2, tmp_path, flags, dp, plant):
     saves = f"--save {tmp_path}" if "--async-save" in flags else ""
