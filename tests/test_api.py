@@ -25,9 +25,9 @@ CLASSES = 7
 
 
 def test_the_public_names_are_these():
-    names = """ColumnParallelLinear Context DotProductAttention Dropout MPU Model Norm Objective ParallelParameters
-        ParamSpec RotaryEmbedding RowParallelLinear Setup ShardedModule Unit UserError VocabParallelEmbedding
-        accuracy all_gather all_reduce cross_entropy gather_stream gpt initialize
+    names = """ColumnParallelLinear Context DotProductAttention Dropout MPU MatrixRule Model Norm Objective
+        ParallelParameters ParamSpec RotaryEmbedding RowParallelLinear Setup ShardedModule Unit UpdateRule UserError
+        VocabParallelEmbedding accuracy all_gather all_reduce cross_entropy gather_stream gpt initialize
         next_token_loss parallelize pretrain reduce_scatter split_input split_labels split_sequence"""
     assert megalite.__all__ == names.split()
     assert [getattr(megalite, name).__name__ for name in megalite.__all__] == megalite.__all__

@@ -2,6 +2,7 @@
 # OLMo 3 7B's architecture on 1T tokens, for 64 A100s of 80 GB.
 # Add --data-path and --tokenizer-model. The job scripts add --save and --load: see docs/clusters.md.
 exec python -m megalite pretrain \
+    --pipeline-model-parallel-size 2 --pipeline-schedule zb-v --balance-pipeline-stages \
     --use-distributed-optimizer --bf16 \
     --num-layers 32 --hidden-size 4096 --ffn-hidden-size 11008 --num-attention-heads 32 --padded-vocab-size 100278 \
     --swiglu --normalization RMSNorm --norm-epsilon 1e-6 --norm-placement post --disable-bias-linear \

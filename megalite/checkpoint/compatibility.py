@@ -4,13 +4,13 @@ The table "What may change" in docs/checkpoints.md lists the rules.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from megalite.checkpoint.format import Checkpoint, RunMetadata
 from megalite.config.flags import REQUIRED, build, flag_name, on_resume, refuse
 from megalite.config.job import SECTIONS, Config, as_json
-from megalite.config.layer_spec import first_difference
+from megalite.config.layer_spec import differences
 from megalite.config.model import ModelConfig
 from megalite.config.parallel import ParallelConfig
 from megalite.config.rules import unmet_requirements
@@ -18,6 +18,14 @@ from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import Report, UserError, some_of
 
 _MAX_SHOWN = 4
+# The field of a layer spec that a setting decides, so that its change is reported once.
+_SPEC_FIELDS = {
+    "--rotary-base": "base",
+    "--rotary-seq-len-interpolation-factor": "interpolation_factor",
+    "--window-size": "window",
+    "the list of layers that --window-attn-skip-freq exempts": "window",
+    "--moe-router-topk": "top_k",
+}
 _OBJECTIVE_PREFIXES = ("objective", "the objective")  # how the stored modifications of the objective begin
 
 
@@ -63,6 +71,19 @@ def check_modifications(
         _refuse_or_warn(problem, report, allowed=allow_mismatch or finetunes, advice=advice)
 
 
+def check_update_rules(source: Checkpoint, rules: Mapping[str, str], report: Report, *, allow_mismatch: bool) -> None:
+    """Refuse to resume the optimizer with other rules of the script's than those that wrote its state."""
+    stored = source.run.update_rules
+    name = next((name for name in sorted({*stored, *rules}) if stored.get(name) != rules.get(name)), None)
+    if name is None:
+        return
+    before, now = (each.get(name, "--optimizer") for each in (stored, rules))
+    problem = f"{name} was updated by {before} in the checkpoint, but is by {now} here"
+    if not allow_mismatch:
+        raise UserError(f"{problem}; add --no-load-optim or --finetune, or --allow-model-mismatch for a renamed class")
+    report(f"warning: {problem}")
+
+
 def _refuse_or_warn(problem: str, report: Report, *, allowed: bool, advice: str = "") -> None:
     if not allowed:
         advice += "add --allow-model-mismatch to use the weights although they compute otherwise"
@@ -79,16 +100,11 @@ def check_config(
     given = config.model.architecture() | {"the vocabulary": vocab_size}
     differing = [name for name in given if stored[name] != given[name]]
     refuse([f"{name} is {stored[name]} in the checkpoint, but {given[name]} here" for name in differing])
-    for name, before in stored_model.settings().items():
-        now = config.model.settings()[name]
-        if before != now:
-            report(f"warning: {name} is {before} in the checkpoint, but {now} here, so the model computes otherwise")
-    if stored_model.settings() == config.model.settings():  # a variant that neither list names must not pass unseen
-        difference = first_difference(stored_model.layer_specs, config.model.layer_specs, ignoring=["dropout"])
-        if difference:
-            report(f"warning: {difference} than in the checkpoint, so the model computes otherwise")
+    for name, before, now in _changed_settings(stored_model, config.model):
+        report(f"warning: {name} is {before} in the checkpoint, but {now} here, so the model computes otherwise")
 
     if resumes:
+        _check_mtp_layers(stored_model, config.model)
         for change in (*_changed_flags(config, run), *_changed_script_flags(config, run)):
             report(f"warning: {change}")
     if tokenizer and run.tokenizer and run.tokenizer != tokenizer.identity:
@@ -109,6 +125,28 @@ def check_config(
                 f"{config.global_batch_size}; add --global-batch-size {batch}"
             )
         report(f"warning: --global-batch-size was {batch} in the checkpoint")
+
+
+def _changed_settings(stored: ModelConfig, given: ModelConfig) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the changed `settings`, and then every other field of the layer specs, so that no variant passes unseen."""
+    given_settings = given.settings()
+    reported = {"dropout"}  # with the other flags of training
+    for name, before in stored.settings().items():
+        if before != given_settings[name]:
+            reported.add(_SPEC_FIELDS.get(name, ""))
+            yield name, before, given_settings[name]
+    for path, (layer, before, now) in differences(stored.layer_specs, given.layer_specs).items():
+        if path.split(".")[-1] not in reported:
+            yield f"{path} of layer {layer}", before, now
+
+
+def _check_mtp_layers(stored: ModelConfig, given: ModelConfig) -> None:
+    """They are no part of the trunk, so a new run may add or drop them."""
+    for name in ("mtp_num_layers", "mtp_use_repeated_layer"):
+        before = getattr(stored, name)
+        now = getattr(given, name)
+        if before != now and (stored.mtp_num_layers or given.mtp_num_layers):
+            raise UserError(f"{_describe_change(name, before, now)}; add --finetune to start a new run with that")
 
 
 def _changed_flags(config: Config, run: RunMetadata) -> Iterator[str]:

@@ -52,6 +52,7 @@ class RunMetadata:
     lineage: str = ""  # the run id: drawn when a run starts and kept by its resumes, as a folder may hold several runs
     script_flags: dict[str, Any] = field(default_factory=dict)  # those that its script declared
     modifications: list[str] | None = None  # how its script's model differs from the stock GPT; None if not known
+    update_rules: dict[str, str] = field(default_factory=dict)  # parameter -> the class of its script's rule, if any
     tokenizer_files: dict[str, int] = field(default_factory=dict)  # the CRC-32 of each file in TOKENIZER_FOLDER
 
 

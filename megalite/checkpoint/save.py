@@ -83,9 +83,10 @@ class CheckpointSaver:
         optimizer_states: Sequence[str],
         schedule: dict[str, Any],
         modifications: list[str],
+        update_rules: dict[str, str],
         data: dict[str, Any] | None,
     ) -> None:
-        """Start a save; without --async-save, finish it too. The last three arguments are fields of `RunMetadata`."""
+        """Start a save; without --async-save, finish it too. The last four arguments are fields of `RunMetadata`."""
         self.finish()
         lease = self.acquire_lease()
         self._store.check_replicas(progress.iteration)
@@ -94,6 +95,7 @@ class CheckpointSaver:
             flags=job.config.stored_flags(),
             script_flags=job.config.stored_script_flags(),
             modifications=modifications,
+            update_rules=update_rules,
             vocab_size=job.vocab_size,
             tokenizer=job.tokenizer.identity if job.tokenizer else "",
             tokenizer_files=self._tokenizer_checksums,

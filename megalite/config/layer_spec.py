@@ -5,8 +5,8 @@ counted as in Megatron: forward and backward for one token, causal attention as 
 """
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Protocol
 
 GATED_ACTIVATIONS = ("swiglu", "geglu", "quick_geglu")
@@ -146,13 +146,28 @@ class MoESpec:
 
 def first_difference(layers: Sequence[LayerSpec], others: Sequence[LayerSpec], ignoring: Collection[str]) -> str | None:
     """Name the first field in which two models of one depth differ, as in "layer 3 has another mixer.rope"."""
-    for number, (layer, other) in enumerate(zip(layers, others, strict=True)):
-        fields = _flattened(asdict(layer))
-        other_fields = _flattened(asdict(other))
-        for path in fields | other_fields:
-            if not is_same(fields.get(path), other_fields.get(path)) and path.split(".")[-1] not in ignoring:
-                return f"layer {number} has another {path}"
+    for path, (layer, _, _) in differences(layers, others).items():
+        if path.split(".")[-1] not in ignoring:
+            return f"layer {layer} has another {path}"
     return None
+
+
+def differences(layers: Sequence[LayerSpec], others: Sequence[LayerSpec]) -> dict[str, tuple[int, Any, Any]]:
+    """Map each field that differs, as in "mixer.rope.base", to the first layer where it does and its two values."""
+    found: dict[str, tuple[int, Any, Any]] = {}
+    for number, (layer, other) in enumerate(zip(layers, others, strict=True)):
+        for path, value, other_value in _differing_fields(layer, other):
+            found.setdefault(path, (number, value, other_value))
+    return found
+
+
+def _differing_fields(spec: Any, other: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if is_dataclass(spec) and type(spec) is type(other):
+        for field in fields(spec):
+            name = field.name
+            yield from _differing_fields(getattr(spec, name), getattr(other, name), f"{path}.{name}" if path else name)
+    elif not is_same(spec, other):
+        yield path, spec, other
 
 
 def is_same(value: object, other: object) -> bool:
@@ -160,10 +175,3 @@ def is_same(value: object, other: object) -> bool:
     if isinstance(value, float) and isinstance(other, float):
         return math.isclose(value, other, rel_tol=1e-12)
     return value == other
-
-
-def _flattened(spec: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in spec.items():
-        fields |= _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
-    return fields

@@ -470,6 +470,7 @@ class ModelConfig(Section):
             "--qk-layernorm": self.qk_layernorm,
             "--qk-layernorm-across-heads": self.qk_layernorm and self.qk_layernorm_across_heads,
             "--attention-output-gate": self.attention_output_gate,
+            "--softmax-type learnable": self.softmax_type == "learnable",
             "--multi-latent-attention": self.multi_latent_attention,
             "the activation (--swiglu, --geglu, --quick-geglu, --squared-relu, --no-bias-gelu-fusion)": self.activation,
             "--disable-bias-linear": self.disable_bias_linear,

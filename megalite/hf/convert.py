@@ -108,9 +108,8 @@ def _check_weights(weights: HFWeights, adapter: StateDictAdapter) -> None:
             fix = "to keep both, set tie_word_embeddings to false"
             problems.append(f"config.json ties {LM_HEAD} to {embedding}, but they differ; {fix}")
         tensors.setdefault(embedding, tensors.pop(LM_HEAD))
-    shapes = {
-        name: stored.shape for name, stored in tensors.items() if math.prod(stored.shape)
-    }  # as of 0 shared experts
+    # transformers saves empty tensors for a model with 0 shared experts.
+    shapes = {name: stored.shape for name, stored in tensors.items() if math.prod(stored.shape)}
     refuse([*problems, *shape_mismatches(shapes, adapter.hf_shapes(), "config.json")])
 
 

@@ -27,6 +27,7 @@ class MixtureOfExperts(StatsModule):
         self.shared = MLP(f"{name}.shared", spec.shared_expert, setup) if spec.shared_expert else None
         self.shared_gate = Gate(1, setup, bias=False) if spec.shared_expert_gate else None
         self.stats_size = len(self.router.loss_weights) + spec.num_experts
+        self.uses = 1  # in a microbatch; more in a repeated MTP layer
         self._num_experts = spec.num_experts
         self._mpu = setup.mpu
         self._activations = ActivationSharding(setup.mpu)
@@ -54,6 +55,7 @@ class MixtureOfExperts(StatsModule):
     def stats_to_metrics(self, stats: Sequence[float], count: int) -> dict[str, float]:
         losses = stats[: -self._num_experts]
         tokens_per_expert = stats[-self._num_experts :]
+        count *= self.uses
         metrics = {name: total / count for name, total in zip(self.router.loss_weights, losses, strict=True)}
         metrics["expert load"] = max(tokens_per_expert) * self._num_experts / (sum(tokens_per_expert) or 1)
         metrics["idle experts"] = tokens_per_expert.count(0)

@@ -17,6 +17,7 @@ from megalite.core.units import Context, Hidden, Unit, UnitOutput, tensors_of
 from megalite.model.block import STATIC_MODULES, Block
 from megalite.model.embedding import Embedding
 from megalite.model.inputs import batch_signature, batch_tensor, input_batch, shard_tokens
+from megalite.model.moe import MixtureOfExperts
 from megalite.model.setup import ModelSetup
 from megalite.model.sublayer import is_stock
 
@@ -61,6 +62,8 @@ class MTPLayer(Unit):
         else:
             for attribute in _WEIGHTED_MODULES:
                 setattr(self, attribute, getattr(shares_with, attribute))
+            if isinstance(self.transformer_layer.mlp, MixtureOfExperts):
+                self.transformer_layer.mlp.uses += 1
         self._depth = depth
         self._setup = setup
         self._activations = ActivationSharding(setup.mpu)

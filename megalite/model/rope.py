@@ -9,6 +9,7 @@ from megalite.config.layer_spec import Llama3Scaling, RopeSpec, YarnScaling
 from megalite.core.kernels.pointwise import apply_rope
 from megalite.core.replay import host_call
 from megalite.core.units import Context, accumulation_dtype
+from megalite.errors import UserError
 from megalite.model.inputs import input_tokens
 from megalite.model.setup import ModelSetup
 
@@ -37,6 +38,8 @@ class RotaryEmbedding(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if self.spec is None:
             return x
+        if x.shape[-1] < self.spec.channels:
+            raise UserError(f"the flags rotate {self.spec.channels} channels, but RotaryEmbedding got {x.shape[-1]}")
         return apply_rope(x, *self.cos_sin(context), self.spec.interleaved)
 
 

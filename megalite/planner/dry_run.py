@@ -10,9 +10,9 @@ from megalite.checkpoint.resume import ResolvedJob, find_resume_source
 from megalite.config.job import Config
 from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
-from megalite.core.optimizer.param_groups import ScriptRuleOf
+from megalite.core.optimizer.param_groups import ScriptRuleOf, script_rule_names
 from megalite.core.pipeline.partition import describe_stages, make_stages
-from megalite.core.sharding import count_parameters
+from megalite.core.sharding import ParamSpec, count_parameters
 from megalite.core.units import Unit, unit_params
 from megalite.data.builder import describe_data
 from megalite.model.setup import Setup
@@ -30,7 +30,7 @@ def dry_run(config: Config, recipe: Recipe) -> None:
         return
     job = resolve_and_report(config, find_resume_source(config.checkpoint, warn=print_line), recipe, print_line)
     config = job.config
-    check_optimizer(job, recipe, print_line)
+    check_optimizer(job, print_line)
     check_remaining_schedule(job, print_line)
     check_save_folder(job, print_line, dry=True)
     setup = _setup(job, rank=0)
@@ -39,9 +39,10 @@ def dry_run(config: Config, recipe: Recipe) -> None:
     if recipe != Recipe() and config.world_size > 1:
         on_last_rank = build_model(_setup(job, rank=config.world_size - 1), recipe, config.run.seed)
         changes = union([changes, modifications(*on_last_rank)])
-    check_model(job, changes, objective, print_line)
-
     units = [*model.units, objective]
+    rules = script_rule_names(_specs(units), recipe.script_rules(setup))
+    check_model(job, changes, rules, objective, print_line)
+
     for line in _describe_job(job, units):
         print_line(line)
     if recipe.dataset:
@@ -62,6 +63,10 @@ def _setup(job: ResolvedJob, rank: int) -> Setup:
     return Setup(config, mpu, job.tokenizer, job.vocab_size)
 
 
+def _specs(units: Sequence[Unit]) -> set[ParamSpec]:
+    return {site.spec for sites in unit_params(units).values() for site in sites}
+
+
 def _describe_job(job: ResolvedJob, units: Sequence[Unit]) -> Iterator[str]:
     config = job.config
     seq_length = config.data.seq_length
@@ -69,8 +74,7 @@ def _describe_job(job: ResolvedJob, units: Sequence[Unit]) -> Iterator[str]:
     yield f"layout: {layout_of(config)} on {config.world_size:,} ranks, ZeRO stage {config.parallel.sharding_stage}"
     if config.parallel.pipeline_model_parallel_size > 1:
         yield describe_stages(config, stages)
-    specs = {site.spec for sites in unit_params(units).values() for site in sites}
-    yield f"model: {count_parameters(specs):,} parameters in {config.compute.precision}"
+    yield f"model: {count_parameters(_specs(units)):,} parameters in {config.compute.precision}"
     yield (
         f"batch: {config.global_batch_size:,} samples = {config.run.micro_batch_size} in a microbatch x "
         f"{config.microbatches} microbatches x {config.data_parallel_size} DP ranks = "

@@ -1,19 +1,20 @@
 """Gives a trainer its first weights or a checkpoint's state, and checks beforehand that the two fit."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from megalite.checkpoint.compatibility import changed_joined_samples, check_modifications
+from megalite.checkpoint.compatibility import changed_joined_samples, check_modifications, check_update_rules
 from megalite.checkpoint.folder import check_writable
+from megalite.checkpoint.format import Checkpoint
 from megalite.checkpoint.load import load_checkpoint
 from megalite.checkpoint.resume import ResolvedJob
+from megalite.config.training import OptimizerConfig
 from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.core.optimizer.param_groups import optimizer_states
 from megalite.core.train_state import TrainState
 from megalite.core.units import Objective
 from megalite.errors import Report, UserError
-from megalite.training.recipe import Recipe
 from megalite.training.schedule_check import RemainingSchedule, check_schedule
 from megalite.training.trainer import Trainer
 
@@ -41,17 +42,29 @@ def resumes_optimizer(job: ResolvedJob) -> bool:
         return False
     # With --finetune, --no-load-optim applies to the pretrained checkpoint, and not to a requeued job's own.
     flags = job.config.checkpoint
-    has_moments = len(job.source.checkpoint.states) > 1
-    requeued = flags.finetune and run.origin == "megalite" and bool(run.flags.get("no_load_optim")) and has_moments
-    return requeued or not flags.no_load_optim
+    requeued = flags.finetune and run.origin == "megalite" and bool(run.flags.get("no_load_optim"))
+    return (requeued and _has_optimizer(job.source.checkpoint)) or not flags.no_load_optim
 
 
-def check_optimizer(job: ResolvedJob, recipe: Recipe, report: Report) -> None:
-    """The states of a script's own rules are known only with the model, and so are checked as they are loaded."""
+def _has_optimizer(checkpoint: Checkpoint) -> bool:
+    """A script's rules may have no state to save."""
+    run = checkpoint.run
+    return len(checkpoint.states) > 1 or bool(run.update_rules and not run.flags.get("no_save_optim"))
+
+
+def _fits_optimizer(checkpoint: Checkpoint, flags: OptimizerConfig) -> bool:
+    run = checkpoint.run
+    if run.origin == "megalite" and run.flags.get("optimizer", "adam") != flags.optimizer:
+        return False
+    if run.update_rules:  # `check_model` compares them
+        return _has_optimizer(checkpoint)
+    return set(optimizer_states(flags)) <= set(checkpoint.states)
+
+
+def check_optimizer(job: ResolvedJob, report: Report) -> None:
     name = job.config.optimizer.optimizer
     if job.source and resumes_optimizer(job):
-        missing = set(optimizer_states(job.config.optimizer)) - set(job.source.checkpoint.states)
-        if missing and not (recipe.update_rule and len(job.source.checkpoint.states) > 1):
+        if not _fits_optimizer(job.source.checkpoint, job.config.optimizer):
             raise UserError(f"the checkpoint has no state for --optimizer {name}; add --no-load-optim or --finetune")
     elif job.resumed and not job.config.run.skip_train:
         report("--no-load-optim: the moments, the loss scale and the learning-rate schedule start afresh")
@@ -72,11 +85,15 @@ def check_remaining_schedule(job: ResolvedJob, report: Report) -> None:
     check_schedule(RemainingSchedule(job.config, scheduler, progress, earlier), report)
 
 
-def check_model(job: ResolvedJob, modifications: Sequence[str], objective: Objective, report: Report) -> None:
+def check_model(
+    job: ResolvedJob, modifications: Sequence[str], rules: Mapping[str, str], objective: Objective, report: Report
+) -> None:
     if job.source:
         allowed = job.config.checkpoint.allow_model_mismatch
         finetunes = not job.resumed
         check_modifications(job.source.checkpoint, modifications, report, allow_mismatch=allowed, finetunes=finetunes)
+        if resumes_optimizer(job):
+            check_update_rules(job.source.checkpoint, rules, report, allow_mismatch=allowed)
     if job.resumed and objective.spans_data_ranks:
         change = changed_joined_samples(job.config, job.resumed)
         if change:

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -15,15 +16,17 @@ from megalite.checkpoint.resume import ResolvedJob, ResumeSource, agree_on_resum
 from megalite.checkpoint.save import CheckpointSaver
 from megalite.cluster.device import device_name, device_notices
 from megalite.config.flags import flag_name
-from megalite.config.job import Config
+from megalite.config.job import FIELDS, Config
 from megalite.config.megatron_flags import megatron_differences
 from megalite.core.comm import Group, all_ranks_or_raise
 from megalite.core.kernels.attention_choice import attention_kinds
 from megalite.core.kernels.backends import Kernels, keep_freed_memory
 from megalite.core.kernels.fp8 import check_fp8_support
 from megalite.core.mpu import MPU
+from megalite.core.optimizer.param_groups import script_rule_names
 from megalite.core.pipeline.partition import describe_stages
 from megalite.core.sharding import count_parameters
+from megalite.core.tensor_parallel.norm import Norm
 from megalite.core.units import Model, Objective, Unit
 from megalite.data.dataloader import JobData, open_data
 from megalite.errors import CorruptCheckpointError, Report, UserError, some_of
@@ -37,6 +40,8 @@ from megalite.training.fp8 import describe_fp8, enable_fp8
 from megalite.training.recipe import Recipe
 from megalite.training.trainer import Trainer
 
+_HEAD_FLAGS = ("logit_multiplier", "final_logit_softcapping", "z_loss_weight", "mup_output_mult")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Session:
@@ -48,6 +53,7 @@ class Session:
     data: JobData
     saver: CheckpointSaver
     modifications: list[str]  # by which a script's model differs from the stock GPT
+    update_rules: dict[str, str]  # parameter -> the class of the script's rule
     report: Report  # prints on the first rank
 
     def save(self) -> None:
@@ -58,6 +64,7 @@ class Session:
             optimizer_states=self.trainer.store.optimizer_states,
             schedule=asdict(self.trainer.scheduler),
             modifications=self.modifications,
+            update_rules=self.update_rules,
             data=self.data.record,
         )
 
@@ -88,7 +95,7 @@ def _start_from(
     job = resolve_and_report(config, source, recipe, report, mpu.world)
     config = job.config
     scheduler = restore.scheduler_of(job)
-    restore.check_optimizer(job, recipe, report)
+    restore.check_optimizer(job, report)
     restore.check_remaining_schedule(job, report)
     all_ranks_or_raise(mpu.world, lambda: None if mpu.rank else restore.check_save_folder(job, report))
     setup = Setup(config, mpu, job.tokenizer, job.vocab_size)
@@ -104,14 +111,22 @@ def _start_from(
     local_changes = modifications(model, objective)
     trainer = Trainer(config, mpu, kernels, model, objective, scheduler, recipe.script_rules(setup))
     changes = union(mpu.world.gather_json(local_changes))
+    rules = script_rule_names(trainer.store.specs.values(), recipe.script_rules(setup))
     if not quiet:
         _report_job(trainer, kernels, report)
     saver = CheckpointSaver(job, trainer.store, mpu.world, report)
     session = Session(
-        job=job, trainer=trainer, kernels=kernels, data=data, saver=saver, modifications=changes, report=report
+        job=job,
+        trainer=trainer,
+        kernels=kernels,
+        data=data,
+        saver=saver,
+        modifications=changes,
+        update_rules=rules,
+        report=report,
     )
     try:
-        restore.check_model(job, changes, objective, report)
+        restore.check_model(job, changes, rules, objective, report)
         restore.load_or_initialize(trainer, job, report)
     except CorruptCheckpointError:
         session.close()
@@ -154,12 +169,20 @@ def build_model(setup: Setup, recipe: Recipe, seed: int) -> tuple[Model, Objecti
     objective = recipe.objective(setup, model)
     if not isinstance(objective, Objective):
         raise UserError("the objective function must return a megalite.Objective")
-    if setup.model_config.mtp_num_layers and not any(isinstance(each, NextTokenLoss) for each in objective.modules()):
+    units = [*model.units, objective]
+    if setup.model_config.mtp_num_layers and not _modules(units, NextTokenLoss):
         raise UserError("--mtp-num-layers needs megalite.next_token_loss as the objective, or within it")
+    if setup.has_fp32_residual:
+        for norm in _modules(units, Norm):
+            norm.narrows = not norm.per_head  # a script's own `Norm` knows nothing of the flags
     if setup.mpu.rank == 0:
-        for warning in _model_warnings(setup, [*model.units, objective]):
+        for warning in _model_warnings(setup, units):
             print_line(f"warning: {warning}")
     return model, objective
+
+
+def _modules(units: Sequence[Unit], *types: type) -> set[Any]:
+    return {module for unit in units for module in unit.modules() if isinstance(module, types)}
 
 
 def _model_warnings(setup: Setup, units: Sequence[Unit]) -> Iterator[str]:
@@ -169,9 +192,10 @@ def _model_warnings(setup: Setup, units: Sequence[Unit]) -> Iterator[str]:
     ignored = [flag_name(name) for name in assigned if name not in ("seed", "untie_embeddings_and_output_weights")]
     if ignored:
         yield f"megalite does not follow assignments to setup.flags; give {' '.join(ignored)} in argv"
-    dropouts = {
-        module for unit in units for module in unit.modules() if isinstance(module, Dropout | DotProductAttention)
-    }
+    head_flags = [flag_name(name) for name in _HEAD_FLAGS if getattr(setup.model_config, name) != FIELDS[name].default]
+    if head_flags and not _modules(units, NextTokenLoss):
+        yield f"only megalite.next_token_loss applies {' '.join(head_flags)}, and this job has another objective"
+    dropouts = _modules(units, Dropout, DotProductAttention)
     uses = Counter(dropout.masks.name for dropout in dropouts if dropout.masks.probability)
     repeated = sorted(name for name, count in uses.items() if count > 1)
     if repeated:

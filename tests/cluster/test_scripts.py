@@ -28,6 +28,7 @@ from tests.support.cluster import (
 )
 from tests.support.commands import REPOSITORY
 from tests.support.jobs import logged
+from tests.support.recipes import VOCABULARIES, parameters_in_transformers
 
 EXAMPLES = REPOSITORY / "examples"
 NODES = ("127.0.0.1", "127.0.0.2")  # as names, since the first one becomes the master address
@@ -306,18 +307,9 @@ def test_the_scripts_refuse_flags_that_they_would_override_or_repeat(tmp_path, f
         assert "--pretrained-checkpoint" in log
 
 
-RECIPES = {  # the vocabulary, and the parameters in billions
-    "gpt3_345m": (50257, 0.356),
-    "gpt3_1.3b": (50257, 1.316),
-    "gpt3_175b": (50257, 174.6),
-    "llama3_8b": (128256, 8.03),
-    "mixtral_8x7b": (32000, 46.7),
-}
-
-
 @pytest.mark.parametrize("recipe", sorted((EXAMPLES / "recipes").iterdir()), ids=lambda path: path.stem)
 def test_a_recipe_passes_its_dry_run(recipe, tmp_path, capsys):
-    vocabulary, billions = RECIPES[recipe.stem]
+    vocabulary = VOCABULARIES[recipe.stem]
     gpus, memory = re.search(r"for (\d+) A100s of (\d+) GB", recipe.read_text()).groups()
     flags = f"--dry-run --world-size {gpus} --mock-data --tokenizer-type NullTokenizer --vocab-size {vocabulary - 1}"
     flags += f" --save {tmp_path} --gpu-type a100-{memory}gb"
@@ -326,4 +318,4 @@ def test_a_recipe_passes_its_dry_run(recipe, tmp_path, capsys):
     output = capsys.readouterr().out
     assert "no effect" not in output
     assert "warning" not in output
-    assert int(re.search(r"([\d,]+) parameters", output)[1].replace(",", "")) == pytest.approx(billions * 1e9, rel=2e-3)
+    assert int(re.search(r"([\d,]+) parameters", output)[1].replace(",", "")) == parameters_in_transformers(recipe.stem)

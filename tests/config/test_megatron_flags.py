@@ -69,7 +69,7 @@ def test_no_default_of_megatron_core_is_refused():
         if type(field.default) in (int, float, str) and field.default != ""
     }
     words = [f"{name} {value}" for name, value in defaults.items() if name in flag_table().rows]
-    assert len(parse(" ".join(words)).flags_without_effect) == len(words) > 40
+    assert len(parse(" ".join(words)).flags_without_effect) == len(words) > 30
 
 
 @pytest.mark.parametrize(

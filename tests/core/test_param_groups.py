@@ -10,7 +10,7 @@ import megalite
 from megalite.errors import UserError
 from megalite.planner.dry_run import dry_run
 from megalite.training.recipe import Recipe
-from tests.support.jobs import PP2, TP2, assert_same_run
+from tests.support.jobs import PP2, TP2, assert_same_bits, assert_same_run
 from tests.support.reference_gpt import ReferenceGPT
 
 
@@ -65,8 +65,40 @@ def test_a_scripts_rules_are_the_reference_run_across_a_resharded_checkpoint(gpt
     after = job.plus(TP2).record(untidy=False)
     assert_same_run(after | {"steps": before["steps"] + after["steps"]}, job.reference(model=OwnRulesReference))
 
-    with pytest.raises(UserError, match=r"has no exp_avg of .*position_embeddings.weight; add --no-load-optim"):
+    with pytest.raises(UserError, match="was updated by Adagrad in the checkpoint, but is by --optimizer here; add"):
         stock.train()
+
+
+@dataclass(frozen=True)
+class Sign(megalite.UpdateRule):
+    def update(self, weight, grad, state, settings):
+        weight -= settings.lr * grad.sign()
+
+
+class RenamedSign(Sign):
+    pass
+
+
+def rule_for_all(rule, setup, spec):
+    return rule
+
+
+def test_a_rule_without_state_resumes_and_another_is_refused_in_the_dry_run(gpt2, tmp_path):
+    job = gpt2.plus("--lr-decay-style linear --eval-iters 1", recipe=Recipe(update_rule=partial(rule_for_all, Sign())))
+    whole = job.record()
+    job = job.plus(f"--save {tmp_path} --load {tmp_path}")
+    job.plus("--exit-interval 2").record()
+    renamed = job.plus(recipe=Recipe(update_rule=partial(rule_for_all, RenamedSign())))
+    with pytest.raises(UserError, match="by Sign in the checkpoint, but is by RenamedSign here"):
+        dry_run(renamed.config, renamed.recipe)
+    after = renamed.plus("--allow-model-mismatch").record(untidy=False)
+    assert_same_bits(after, {"steps": whole["steps"][2:]})
+
+
+def test_the_dry_run_refuses_adam_on_a_checkpoint_of_muon(gpt2, tmp_path):
+    gpt2.plus(f"--optimizer muon --save {tmp_path} --exit-interval 1").train()
+    with pytest.raises(UserError, match="no state for --optimizer adam"):
+        dry_run(gpt2.plus(f"--load {tmp_path}").config, Recipe())
 
 
 def with_a_matrix_at_both_ends(setup):

@@ -5,6 +5,9 @@ import math
 import pytest
 import torch
 
+import megalite
+from megalite.planner.dry_run import dry_run
+from megalite.training.recipe import Recipe
 from megalite.verify.sides import compute_gradients
 from tests.support.command_lines import parse, problems
 from tests.support.jobs import (
@@ -23,6 +26,7 @@ from tests.support.jobs import (
     SP,
     TP2,
     TP3,
+    assert_same_bits,
     check,
     logged,
     reference,
@@ -140,6 +144,23 @@ def test_an_fp32_residual_stream_keeps_what_bf16_rounds_away(gpt2):
         job.plus(flags).run(first_loss)[0] for flags in ("--fp64", "--bf16", "--bf16 --fp32-residual-connection")
     )
     assert abs(wide - exact) < abs(narrow - exact) / 5
+
+
+def with_own_norm(setup):
+    units = megalite.gpt(setup).units
+    units[1].input_layernorm = megalite.Norm(setup.flags.hidden_size, setup.mpu)
+    return megalite.Model(units)
+
+
+def test_a_scripts_norm_takes_an_fp32_residual_stream(gpt2):
+    job = gpt2.plus("--bf16 --fp32-residual-connection --train-iters 1 --eval-iters 1")
+    assert_same_bits(job.plus(recipe=Recipe(model=with_own_norm)).record(), job.record())
+
+
+def test_flags_of_the_head_get_a_warning_beside_another_objective(gpt2, capsys):
+    config = gpt2.plus("--z-loss-weight 0.1 --final-logit-softcapping 3").config
+    dry_run(config, Recipe(objective=lambda setup, model: megalite.Objective()))
+    assert "next_token_loss applies --final-logit-softcapping --z-loss-weight, and" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 from tests.support import features
 from tests.support.features import BY_NAME
-from tests.support.jobs import EXPERTS, assert_same_run, reference
+from tests.support.jobs import EXPERTS, GEMMA, GPT_OSS, MLA, MTP, MUON, MUP, OLMO, assert_same_run, reference
 
 MATRIX = features.matrix()
 UNTIE = "--untie-embeddings-and-output-weights"
+MODEL_FLAGS = {"muon": MUON, "gemma": GEMMA, "olmo": OLMO, "gpt-oss": GPT_OSS, "mla": MLA, "mtp": MTP, "mup": MUP}
 
 
 def test_pairs_and_triples_that_have_failed_in_other_frameworks_are_required():
@@ -34,7 +35,10 @@ def test_a_combination_has_the_reference_gradients(gpt2, llama, tmp_path, names)
     model = (llama if "llama" in names else gpt2).without(UNTIE).plus("--fp64")
     dp = math.prod(BY_NAME[name].ranks for name in names if name in features.DATA)
     model_flags = " ".join(BY_NAME[name].flags for name in names if name in ("untied", "sgd", "bf16-moments"))
-    if {"cp", "experts", "ep"} & {*names}:
+    model_flags += "".join(f" {MODEL_FLAGS[name]}" for name in names if name in MODEL_FLAGS)
+    if {"gemma", "gpt-oss"} & {*names}:
+        model = model.without("--swiglu")
+    if {"cp", "experts", "ep", "mla"} & {*names}:
         model_flags += " --seq-length 8"
     if {"experts", "ep"} & {*names}:
         model_flags += f" {EXPERTS}"

@@ -97,3 +97,13 @@ def test_a_script_cannot_lose_the_further_losses_unseen(gpt2, recipe, message):
 def test_what_does_not_fit_is_refused(flags, message):
     [problem] = problems(flags, world_size=2)
     assert message in problem
+
+
+def test_only_a_new_run_may_add_or_drop_the_layers(llama, tmp_path):
+    job = llama.plus(SMALL)
+    job.plus(f"--mtp-num-layers 1 --save {tmp_path} --exit-interval 1").train()
+    for depths in (0, 2):
+        other = job.plus(f"--mtp-num-layers {depths} --load {tmp_path}")
+        with pytest.raises(UserError, match=f"--mtp-num-layers is 1 in the checkpoint, but {depths} here; add --fine"):
+            other.train()
+        assert f"so not loaded: mtp.layers.{depths // 2}." in other.plus("--finetune").train()

@@ -80,7 +80,7 @@ def test_a_checkpoint_of_muon_goes_on_in_another_layout_and_not_with_adam(llama,
     job = llama.plus(f"{MUON} --fp64 --eval-iters 1")
     saving = job.plus(f"--save {tmp_path} --load {tmp_path}")
     before = saving.plus(f"{TP2} --zero-stage 3 {OFFLOAD} --exit-interval 2", dp=2).record()
-    with pytest.raises(UserError, match=r"has no exp_avg of .*; add --no-load-optim"):
+    with pytest.raises(UserError, match="has no state for --optimizer adam; add --no-load-optim"):
         saving.plus("--optimizer adam").train()
     after = saving.plus(PP2).record(untidy=False)
     assert_same_run(after | {"steps": before["steps"] + after["steps"]}, reference(job))

@@ -87,5 +87,18 @@ def test_fine_tuning_warns_of_a_variant_that_changes_no_shape(gpt2, tmp_path, mo
     config, lines = job.plus(f"--load {tmp_path} --finetune --hidden-dropout 0 --attention-dropout 0").config, []
     resolve_job(config, find_resume_source(config.checkpoint), lines.append, own_data=False)
     assert lines == [
-        "warning: layer 2 has another mixer.window than in the checkpoint, so the model computes otherwise"
+        "warning: mixer.window of layer 2 is None in the checkpoint, but 3 here, so the model computes otherwise"
+    ]
+
+
+def test_every_changed_variant_is_reported_once(llama, tmp_path):
+    job = llama.plus("--train-iters 1 --eval-iters 0")
+    job.plus(f"--save {tmp_path} --no-rope-freq 2 --residual-multiplier 0.2 --softmax-type off-by-one").train()
+    config, lines = job.plus(f"--load {tmp_path} --finetune --rotary-base 70").config, []
+    resolve_job(config, find_resume_source(config.checkpoint), lines.append, own_data=False)
+    assert [line.split()[1] for line in lines] == [
+        "--rotary-base",
+        "mixer.softmax_type",
+        "residual_multiplier",
+        "mixer.rope",
     ]

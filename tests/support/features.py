@@ -49,8 +49,15 @@ FEATURES = [
     Feature("full", "recomputation", "--recompute-granularity full"),
     Feature("loss-scale", "loss scale", ""),
     Feature("sgd", "optimizer", "--optimizer sgd"),
+    Feature("muon", "optimizer", ""),
     Feature("bf16-moments", "moments", BF16_MOMENTS),
     Feature("llama", "model", ""),
+    Feature("gemma", "block", ""),
+    Feature("olmo", "block", ""),
+    Feature("gpt-oss", "block", ""),
+    Feature("mla", "block", ""),
+    Feature("mtp", "prediction", ""),
+    Feature("mup", "parametrization", ""),
     Feature("reshard", "checkpoint", ""),
 ]
 IN_WORDS = {
@@ -60,6 +67,13 @@ IN_WORDS = {
     "tied": "the default embedding",
     "loss-scale": "the dynamic scale of `--fp16`",
     "llama": "Llama with grouped queries and packed documents, in place of GPT-2",
+    "muon": "`--optimizer muon`",
+    "gemma": "sandwich norms, gated GELU, an output gate, multipliers, a soft cap, and rotary settings by layer",
+    "olmo": "post norms, a QK norm over all heads, a layer without positions, and the z-loss",
+    "gpt-oss": "sinks, YaRN, and a clamped GELU",
+    "mla": "`--multi-latent-attention`",
+    "mtp": "`--mtp-num-layers 2`",
+    "mup": "`--use-mup`",
     "reshard": "a save, a step in one process, and a load",
 }
 

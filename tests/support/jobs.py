@@ -200,7 +200,7 @@ def _record_steps(mpu, job, untidy, before):
         step["gradients"] = snapshot(store.local_shards("gradient"), trainer.loss_scale)
         step["read"] = [shard for shards in read.values() for shard in shards]
         trainer.clip_and_update(result)
-        step["moments"] = snapshot(store.local_shards(store.optimizer_states[0]))
+        step["moments"] = snapshot(store.local_shards(store.optimizer_states[0])) if store.optimizer_states else {}
         step["weights"] = snapshot(store.local_shards("weight"))
         steps.append(step)
     if config.run.exit_interval:

@@ -385,7 +385,7 @@ class ReferenceGPT:
                 ("z_loss", f.moe_z_loss_coeff, [logits.exp().sum(-1).log() ** 2]),
             ]:
                 if weight:
-                    total = total + weight * (term := torch.stack(list(terms)).mean() * len(uses))
+                    total = total + weight * len(uses) * (term := torch.stack(list(terms)).mean())
                     figures.setdefault(name, []).append(term.item())
             figures.setdefault("expert load", []).append((load.max() / load.mean()).item())
             figures.setdefault("idle experts", []).append((load == 0).sum().item())

@@ -1,7 +1,7 @@
 """Parameter groups: which update rule, learning rate and weight decay a parameter gets."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 
 from megalite.config.job import Config
@@ -18,18 +18,28 @@ _RESERVED_STATES = ("weight", "gradient", "remainder")
 
 
 def param_groups(config: Config, script_rule_of: ScriptRuleOf | None = None) -> ParamGroupOf:
-    """Return a function that asks the script once for each parameter."""
+    """Return a function that gives a parameter the same group in every call."""
 
     @functools.cache
     def group_of(spec: ParamSpec) -> ParamGroup:
         group = _param_group(config, spec)
-        rule = script_rule_of(spec) if script_rule_of and spec.kind != "statistic" else None
+        rule = _script_rule(spec, script_rule_of)
         if rule is None:
             return group
         _check_script_rule(rule, spec)
         return replace(group, rule=rule, bf16_states=(), dithered_states=())
 
     return group_of
+
+
+def script_rule_names(specs: Iterable[ParamSpec], script_rule_of: ScriptRuleOf | None) -> dict[str, str]:
+    """Return the class of each parameter's rule, where the script gives one."""
+    rules = {spec.name: _script_rule(spec, script_rule_of) for spec in specs}
+    return {name: type(rule).__name__ for name, rule in rules.items() if rule is not None}
+
+
+def _script_rule(spec: ParamSpec, script_rule_of: ScriptRuleOf | None) -> UpdateRule | None:
+    return script_rule_of(spec) if script_rule_of and spec.kind != "statistic" else None
 
 
 def optimizer_states(config: OptimizerConfig) -> tuple[str, ...]:
@@ -49,7 +59,7 @@ def _param_group(config: Config, spec: ParamSpec) -> ParamGroup:
         decoupled_lr=decoupled_lr,
         precision_aware=flags.use_precision_aware_optimizer,
     )
-    if flags.uses_muon and _is_linear_weight(spec):
+    if flags.uses_muon and is_linear_weight(spec):
         return common(Muon.of(flags))
 
     # muP (Yang et al., arXiv 2203.03466, table 8) tells hidden matrices from vectors and embeddings of any kind.
@@ -67,7 +77,7 @@ def _param_group(config: Config, spec: ParamSpec) -> ParamGroup:
     )
 
 
-def _is_linear_weight(spec: ParamSpec) -> bool:
+def is_linear_weight(spec: ParamSpec) -> bool:
     """As in Megatron, a convolution's is not. A parallel layer has more dimensions only for its parts or experts."""
     dimensions = len(spec.shape)
     return spec.kind == "matrix" and (dimensions == 2 or (dimensions > 2 and bool(spec.sharding)))

@@ -67,7 +67,8 @@ class Norm(ShardedModule):
         super().__init__(mpu)
         self.epsilon = epsilon
         self._zero_centered = zero_centered
-        self._narrows = narrows
+        self.per_head = per_head
+        self.narrows = narrows  # as in `NormWeights`
         self._kernels = kernels
         self._normalize = kernels.compile(pointwise.normalize) if kernels else pointwise.normalize
         activations = ActivationSharding(mpu)
@@ -83,14 +84,14 @@ class Norm(ShardedModule):
 
     def weights(self) -> pointwise.NormWeights:
         """Return what a compiled function needs to fuse this norm."""
-        return pointwise.NormWeights(self.weight, self.bias, self.epsilon, self._zero_centered, self._narrows)
+        return pointwise.NormWeights(self.weight, self.bias, self.epsilon, self._zero_centered, self.narrows)
 
     def forward(self, x: Tensor) -> Tensor:
         weights = self.weights()
         if self._communicates:
             normalized = _ShardedNorm.apply(x, weights.scale, self.bias, self.epsilon, self.mpu.tp)
-            return normalized.to(self.weight.dtype) if self._narrows else normalized
-        if self._kernels is None or self._kernels.apex_norms is None or self._narrows:
+            return normalized.to(self.weight.dtype) if self.narrows else normalized
+        if self._kernels is None or self._kernels.apex_norms is None or self.narrows:
             return self._normalize(x, weights)
         self._kernels.ran.add("apex norms")
         apex = self._kernels.apex_norms
