@@ -23,7 +23,7 @@ from megalite.model.gpt import FinalNorm
 from megalite.model.setup import Setup
 from megalite.training.recipe import Recipe
 from megalite.training.restore import check_optimizer, check_remaining_schedule
-from tests.support.jobs import EXPERTS, PP2, TP2, logged
+from tests.support.jobs import EXPERTS, GEMMA, MLA, MUON, MUP, PP2, TP2, logged
 
 
 class Times(megalite.Unit):
@@ -189,11 +189,14 @@ FEATURES = {
         --group-query-attention --num-query-groups 2 --moe-shared-expert-intermediate-size 4 --moe-router-num-groups 3
         --moe-router-group-topk 2 --moe-router-score-function sigmoid --moe-router-enable-expert-bias
         --optimizer sgd --bf16 --weight-decay-incr-style linear --start-weight-decay 0 --end-weight-decay 0.1""",
-    "softmax": f"{EXPERTS} --fp8-format hybrid --first-last-layers-bf16 --num-layers-at-end-in-bf16 0",
+    "softmax": f"{EXPERTS} {MUP} --fp8-format hybrid --first-last-layers-bf16 --num-layers-at-end-in-bf16 0",
+    "gemma": f"{GEMMA} {MUON} --mtp-num-layers 2 --normalization RMSNorm --activation-func-clamp-value 2",
+    "latent": f"{MLA} {EXPERTS} --moe-router-score-function sigmoid",
 }
 OTHER_TEXT = {
     "window_size": "5,0",
     "window_attn_skip_freq": "2",
+    "no_rope_freq": "2",
     "moe_layer_freq": "3",
     "step_batch_size_schedule": "0:2 20:12",
 }
@@ -238,7 +241,7 @@ def resumable(gpt2, tmp_path_factory):
 
 
 def test_no_flag_that_is_not_declared_free_changes_unnoticed(resumable):
-    assert [said_on_resume(job.config) for job in resumable] == [[], [], []]
+    assert [said_on_resume(job.config) for job in resumable] == [[]] * len(FEATURES)
     unnoticed = []
     for section_name, section in SECTIONS.items():
         for field in dataclasses.fields(section):

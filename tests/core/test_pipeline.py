@@ -194,7 +194,7 @@ def test_layers_are_partitioned_into_stages(layers, flags, expected):
         ({"decoder_first_pipeline_num_layers": 11}, "leaves a stage empty"),
         ({"pipeline_model_parallel_layout": "Et*4|t*4|t*4L"}, "has 3 stages"),
         ({"pipeline_model_parallel_layout": "Et|t|t|tL"}, "fewer layers than"),
-        ({"pipeline_model_parallel_layout": "Et*3|t*3|t*3|t*3mL"}, "expected E"),
+        ({"pipeline_model_parallel_layout": "Et*3|t*3|t*3|t*3mL"}, "has 1 m, but --mtp-num-layers is 0"),
         ({"pipeline_model_parallel_layout": "E((t*9999)*9999)*9999L"}, "expected E"),
         ({"pipeline_schedule": "interleaved", "microbatch_group_size_per_virtual_pipeline_stage": 3}, "at least"),
     ],

@@ -151,7 +151,7 @@ def test_other_precisions_have_bf16_moments_and_report_the_remainders(small, pre
 
 def test_sgd_reports_the_moments_flags(small):
     config = parse_job(small.plus("--optimizer sgd --exp-avg-sq-dtype bf16").argv, 1)
-    assert "--exp-avg-sq-dtype (needs --optimizer adam)" in config.flags_without_effect
+    assert "--exp-avg-sq-dtype (needs --optimizer adam or muon)" in config.flags_without_effect
 
 
 # Checkpoints.

@@ -20,14 +20,14 @@ EVEN = "--seq-length 12 --max-position-embeddings 12 --global-batch-size 8 --tra
 
 
 class GatedReference(ReferenceGPT):
-    def attention(self, x, name, positions, visible, sample):
+    def attention(self, x, name, positions, visible, sample, layer):
         f = self.flags
         heads, size = f.num_attention_heads, f.kv_channels
         projected = self.linear(x, f"{name}.qkv_and_gate", 4, heads * size, bias=True)
         q, k, v, gate = projected.view(len(x), 4, heads, size).permute(1, 2, 0, 3)
         q = q * self.weight(f"{name}.temperature", heads)[:, None, None]
         if f.position_embedding_type == "rope":
-            q, k = self.rotate(q, positions), self.rotate(k, positions)
+            q, k = self.rotate(q, positions, layer), self.rotate(k, positions, layer)
         probabilities = (q @ k.mT / math.sqrt(size)).masked_fill(~visible, -math.inf).softmax(-1)
         gated = self.dropout(probabilities, name, sample, f.attention_dropout) @ v * gate.sigmoid()
         gated = self.dropout(torch.cat(list(gated), dim=-1), f"{name}.gated", sample, f.hidden_dropout)
@@ -85,7 +85,7 @@ def with_other_sublayers(setup):
 
 
 class OtherSublayersReference(ReferenceGPT):
-    def attention(self, x, name, positions, visible, sample):
+    def attention(self, x, name, positions, visible, sample, layer):
         q, k, v = self.linear(x, f"{name}.qkv", 66).view(len(x), 6, 11).transpose(0, 1).split([4, 4, 3], dim=-1)
         probabilities = (0.9 * q @ k.mT).masked_fill(~visible, -math.inf).softmax(-1)
         attended = self.dropout(probabilities, name, sample, self.flags.attention_dropout) @ v
@@ -94,7 +94,7 @@ class OtherSublayersReference(ReferenceGPT):
     def mlp(self, x, name, width):
         return self.linear(self.linear(x, f"{name}.up", 14).tanh(), f"{name}.down", 20)
 
-    def mixture(self, x, name):
+    def mixture(self, x, name, use):
         return self.mlp(x, name, None)
 
 
@@ -124,8 +124,8 @@ class HookedReference(ReferenceGPT):
     def mlp(self, x, name, width):
         return 0.8 * super().mlp(x, name, width)
 
-    def mixture(self, x, name):
-        return 0.8 * super().mixture(x, name)
+    def mixture(self, x, name, use):
+        return 0.8 * super().mixture(x, name, use)
 
 
 def test_fusion_skips_no_hook_and_a_hook_loses_no_bias_or_router_loss(gpt2):
