@@ -1,7 +1,7 @@
 """The update of buckets that keep something in 16 bits: gradients, master weights with remainders, or moments.
 
 The arithmetic is always in at least fp32. One compiled kernel widens, updates and rounds a whole bucket. Without it,
-chunks are widened for the rule's own `update`, so that any elementwise rule works and the temporaries stay small.
+chunks are widened for the rule's own `update_many`, so that any elementwise rule works and the temporaries stay small.
 """
 
 from collections.abc import Callable, Sequence
@@ -61,6 +61,7 @@ class NarrowUpdate:
             states = {name: [kept[name].to(main.dtype)] for name in group.rule.states}  # copies, if they are bf16
             tensors = UpdateTensors([main], [grad[chunk].to(main.dtype)], states)
             group.rule.update_many(tensors, settings, self._kernels)
+            del tensors  # or the next chunk would be widened beside it
             if REMAINDER in kept:
                 split_main(main, kept["weight"], kept[REMAINDER])
             for name, [state] in states.items():
