@@ -32,7 +32,7 @@ def case(names):
 
 @pytest.mark.parametrize("names", list(map(case, MATRIX)))
 def test_a_combination_has_the_reference_gradients(gpt2, llama, tmp_path, names):
-    model = (llama if "llama" in names else gpt2).without(UNTIE).plus("--fp64")
+    model = (llama if "llama" in names else gpt2).without(UNTIE).plus("--fp64 --eval-iters 1")
     dp = math.prod(BY_NAME[name].ranks for name in names if name in features.DATA)
     model_flags = " ".join(BY_NAME[name].flags for name in names if name in ("untied", "sgd", "bf16-moments"))
     model_flags += "".join(f" {MODEL_FLAGS[name]}" for name in names if name in MODEL_FLAGS)
