@@ -13,7 +13,8 @@ from megalite.config.batch_sizes import BatchSizes
 from megalite.config.data import DataConfig, TokenizerConfig
 from megalite.config.flags import freeze
 from megalite.config.model import ModelConfig
-from megalite.config.parallel import ComputeConfig, ParallelConfig, Pipeline, PipelineConfig
+from megalite.config.parallel import ComputeConfig, ParallelConfig
+from megalite.config.pipeline import Pipeline, PipelineConfig
 from megalite.config.training import (
     CheckpointConfig,
     LoggingConfig,

@@ -11,7 +11,7 @@ from operator import mul
 from typing import NamedTuple
 
 from megalite.config.job import Config
-from megalite.config.parallel import Pipeline
+from megalite.config.pipeline import Pipeline
 from megalite.core.pipeline.schedules import ActionType, B, F, W, rank_schedule
 from megalite.core.units import Objective
 from megalite.planner.trace import ModelTrace, PipelineRank, StageUnit, UnitTrace

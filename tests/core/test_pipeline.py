@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megalite.config.parallel import Pipeline, PipelineConfig
+from megalite.config.pipeline import Pipeline, PipelineConfig
 from megalite.core.pipeline.partition import split_units
 from megalite.core.pipeline.program import (
     Receive,

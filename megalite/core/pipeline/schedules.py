@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from megalite.config.parallel import Pipeline
+from megalite.config.pipeline import Pipeline
 
 
 class ActionType(StrEnum):
