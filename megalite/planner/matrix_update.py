@@ -14,6 +14,7 @@ from megalite.core.optimizer.param_groups import ParamGroupOf
 from megalite.core.optimizer.update_rules import MatrixRule
 from megalite.core.sharding import ParamSpec
 from megalite.core.units import accumulation_dtype
+from megalite.core.zero.buckets import zero_shard_axes
 from megalite.core.zero.store import main_grad_dtype
 from megalite.planner.hardware import Cluster, CommCost
 
@@ -82,9 +83,9 @@ def _cost_of_rule(rule: MatrixRule, specs: Counter[ParamSpec], config: Config, c
 
 def _shard_replicas(spec: ParamSpec, layout: Layout, zero_stage: int) -> tuple[tuple[int, ...], int]:
     """Return the ranks that update the same shard of a parameter as rank 0, and its elements."""
-    replica_axes = expand_axes(spec.replica_axes)
-    shard_axes = replica_axes - {"dp_replicate"} if zero_stage else frozenset()
-    return layout.peers(0, replica_axes - shard_axes), math.prod(spec.shard_shape(layout)) // layout.size(shard_axes)
+    shard_axes = zero_shard_axes(spec, zero_stage)
+    replicas = layout.peers(0, expand_axes(spec.replica_axes) - shard_axes)
+    return replicas, math.prod(spec.shard_shape(layout)) // layout.size(shard_axes)
 
 
 def _busiest_share(kinds: Mapping[MatrixKind, int], rule: MatrixRule, ranks: int) -> Counter[MatrixKind]:

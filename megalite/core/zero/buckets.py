@@ -28,6 +28,11 @@ class BucketPolicy(NamedTuple):
     offload_params: bool = False  # only with ZeRO-3 and `offload_optimizer`
 
 
+def zero_shard_axes(spec: ParamSpec, zero_stage: int) -> frozenset[str]:
+    """Return the axes over which ZeRO shards a parameter: those of its replicas, but for HSDP's outer one."""
+    return expand_axes(spec.replica_axes) - {"dp_replicate"} if zero_stage else frozenset()
+
+
 class ParamBuffer:
     """`full` holds the model's weights. `main` is this rank's shard of them in at least fp32, which is updated.
 
@@ -241,7 +246,7 @@ class Bucket:
         self.param_group = param_group
         self.is_matrix = specs[0].is_matrix
         replica_axes = expand_axes(specs[0].replica_axes)
-        shard_axes = replica_axes - {"dp_replicate"} if policy.zero_stage else frozenset()
+        shard_axes = zero_shard_axes(specs[0], policy.zero_stage)
         shard_group = mpu.zero_group(*shard_axes)
         self._layout = mpu.layout
         self._shard_axes = shard_axes
@@ -257,7 +262,7 @@ class Bucket:
             offset = self.entries[-1].end
         size = round_up(offset, ALIGNMENT * self.replicas.size)
         self._size = size
-        self.shard_range = self._part_of(range(size), mpu.rank, shard_axes)
+        self.shard_range = self._shard_range_of(mpu.rank)
         self.owned_range = self.owned_range_of(mpu.rank)
         if self.tied_group.index > 0:  # the first stage owns a tied weight
             self.owned_range = self.owned_range[:0]
@@ -284,8 +289,10 @@ class Bucket:
 
     def owned_range_of(self, rank: int) -> range:
         """Return what a rank of this stage owns of its own bucket, if the weight is not tied to an earlier stage."""
-        shard_range = self._part_of(range(self._size), rank, self._shard_axes)
-        return self._part_of(shard_range, rank, self._shard_replica_axes)
+        return self._part_of(self._shard_range_of(rank), rank, self._shard_replica_axes)
+
+    def _shard_range_of(self, rank: int) -> range:
+        return self._part_of(range(self._size), rank, self._shard_axes)
 
     def _part_of(self, full: range, rank: int, axes: frozenset[str]) -> range:
         length = len(full) // self._layout.size(axes)
