@@ -5,15 +5,13 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from megalite.config.job import Config
-from megalite.config.parallel import ComputeConfig
 from megalite.core.layout import Layout, layout_of
 from megalite.core.optimizer.param_groups import ScriptRuleOf, param_groups
 from megalite.core.pipeline.partition import make_stages
-from megalite.core.pipeline.stage import recompute_segments
+from megalite.core.pipeline.stage import is_recomputable, recompute_depths
 from megalite.core.units import Unit
 from megalite.planner.hardware import INTER_NODE, Cluster
 from megalite.planner.matrix_update import matrix_update_cost
@@ -201,9 +199,7 @@ class Predictor:
         unit_buckets = iter(buckets_by_unit)
         rank_stages = []
         for stage in stages:
-            depths = _recompute_depths(
-                tuple(trace.unit.is_layer or trace.unit.is_mtp_layer for trace in stage), config.compute
-            )
+            depths = recompute_depths([is_recomputable(trace.unit) for trace in stage], config.compute)
             pairs = zip(stage, depths, strict=True)
             rank_stages.append(tuple(StageUnit(trace, next(unit_buckets), depth) for trace, depth in pairs))
         # Equal layers are one object here, and each has weights of its own. A shared weight counts once.
@@ -236,15 +232,3 @@ class Predictor:
         if key not in self._cache:
             self._cache[key] = compute()
         return self._cache[key]
-
-
-@functools.lru_cache(maxsize=4096)
-def _recompute_depths(is_layer: tuple[bool, ...], compute: ComputeConfig) -> list[int]:
-    """Return `StageUnit.recompute_depth` for a stage's units. Equal layers are one object, so each gets a stand-in."""
-    units: Any = [
-        SimpleNamespace(index=index, is_layer=layer, is_mtp_layer=False) for index, layer in enumerate(is_layer)
-    ]
-    depths: list[int] = []
-    for segment in recompute_segments(units, compute):
-        depths += range(1, len(segment.units) + 1) if segment.recomputed else [0]
-    return depths

@@ -63,7 +63,7 @@ class Stage:
         self._reducer = store.grad_reducer
         self.delay_wgrad = delay_wgrad
         self._replay = not config.no_block_replay
-        segments = recompute_segments(units, config)
+        segments = _segments(units, config)
         self._segments = [
             _RunSegment(_runners(segment, following, self._reducer, delay_wgrad), segment.recomputed)
             for segment, following in zip(segments, [*segments[1:], None], strict=True)
@@ -199,19 +199,31 @@ def _runners(segment: Segment, following: Segment | None, reducer: GradReducer, 
     return [UnitRunner(unit, successor, reducer, delay_wgrad=delay_wgrad) for unit, successor in pairs]
 
 
-def recompute_segments(units: Sequence[Unit], config: ComputeConfig) -> list[Segment]:
+def _segments(units: Sequence[Unit], config: ComputeConfig) -> list[Segment]:
     """Group a stage's units for full activation checkpointing. A unit that is not recomputed is a segment alone."""
-    layers = [unit for unit in units if unit.is_layer or unit.is_mtp_layer]
-    recomputed = layers if config.recompute_granularity == "full" else []
+    depths = recompute_depths([is_recomputable(unit) for unit in units], config)
+    segments: list[Segment] = []
+    for unit, depth in zip(units, depths, strict=True):
+        if depth > 1:
+            segments[-1] = Segment([*segments[-1].units, unit], True)
+        else:
+            segments.append(Segment([unit], depth == 1))
+    return segments
+
+
+def is_recomputable(unit: Unit) -> bool:
+    return unit.is_layer or unit.is_mtp_layer
+
+
+def recompute_depths(recomputable: Sequence[bool], config: ComputeConfig) -> list[int]:
+    """Return each unit's place in its recomputed segment, counted from 1, or 0 if it is not recomputed."""
+    recomputed = [index for index, can in enumerate(recomputable) if can and config.recompute_granularity == "full"]
     max_length = config.recompute_num_layers
     if config.recompute_method == "block":
         recomputed = recomputed[: config.recompute_num_layers]
         max_length = 1
-    segments: list[Segment] = []
-    for unit in units:
-        has_room = segments and segments[-1].recomputed and len(segments[-1].units) < max_length
-        if unit in recomputed and has_room:
-            segments[-1] = Segment([*segments[-1].units, unit], True)
-        else:
-            segments.append(Segment([unit], unit in recomputed))
-    return segments
+    depths = [0] * len(recomputable)
+    for index in recomputed:
+        previous = depths[index - 1] if index else 0
+        depths[index] = previous % max_length + 1
+    return depths
