@@ -5,16 +5,23 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from megalite.config.job import Config
 from megalite.config.model import ModelConfig
 from megalite.config.parallel import ComputeConfig
 from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
 from megalite.core.tensor_parallel.norm import Norm
+from megalite.core.units import accumulation_dtype
 from megalite.errors import UserError
 
 if TYPE_CHECKING:
     from megalite.data.tokenizer.base import Tokenizer
+
+
+def residual_dtype(model: ModelConfig, param_dtype: torch.dtype) -> torch.dtype:
+    return accumulation_dtype(param_dtype) if model.fp32_residual_connection else param_dtype
 
 
 class ModelSetup:
@@ -45,7 +52,7 @@ class ModelSetup:
     @property
     def has_fp32_residual(self) -> bool:
         """Whether the residual stream is wider than the weights."""
-        return self.model_config.fp32_residual_connection and self.kernels.dtype.itemsize == 2
+        return residual_dtype(self.model_config, self.kernels.dtype) != self.kernels.dtype
 
     @property
     def embedding_std(self) -> float:

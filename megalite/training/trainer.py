@@ -35,11 +35,11 @@ from megalite.core.units import (
     StatsModule,
     TokenCounter,
     Unit,
-    accumulation_dtype,
     loss_names,
     token_counters_of,
 )
 from megalite.core.zero.store import ParameterStore
+from megalite.model.setup import residual_dtype
 from megalite.training.bad_steps import count_skipped_step, describe_spike, locate_non_finite, track_grad_norm
 
 LoadBatch = Callable[[int], Sequence[Microbatch]]  # this rank's part of the global batch after so many samples
@@ -313,8 +313,8 @@ class Trainer:
         full_shapes = declared if isinstance(declared[0], Sequence) else [declared]
         shapes = [ActivationSharding(self.mpu).local_shape(shape) for shape in full_shapes]
         dtype = self._kernels.dtype
-        residual_dtype = accumulation_dtype(dtype) if model.fp32_residual_connection else dtype
-        types: list[MessageType] = [[(residual_dtype, shape) for shape in shapes] for _ in self.stages[1:]]
+        residual = [(residual_dtype(model, dtype), shape) for shape in shapes]
+        types: list[MessageType] = [residual for _ in self.stages[1:]]
         if types and self.config.pipeline.mtp_before_last_stage:  # the normalized outputs of the trunk and each depth
             types[-1] = [(dtype, shapes[0])] * (1 + model.mtp_num_layers)
         return types
