@@ -40,7 +40,8 @@ def dry_run(config: Config, recipe: Recipe) -> None:
         on_last_rank = build_model(_setup(job, rank=config.world_size - 1), recipe, config.run.seed)
         changes = union([changes, modifications(*on_last_rank)])
     units = [*model.units, objective]
-    rules = script_rule_names(_specs(units), recipe.script_rules(setup))
+    script_rule_of = recipe.script_rules(setup)
+    rules = script_rule_names(_specs(units), script_rule_of)
     check_model(job, changes, rules, objective, print_line)
 
     for line in _describe_job(job, units):
@@ -51,7 +52,7 @@ def dry_run(config: Config, recipe: Recipe) -> None:
     elif job.tokenizer:
         describe_data(config, job.tokenizer, job.vocab_size, job.resumed, print_line)
     is_gpt = recipe == Recipe(dataset=recipe.dataset, update_rule=recipe.update_rule)
-    for line in _describe_fit(job, None if is_gpt else units, recipe.script_rules(setup)):
+    for line in _describe_fit(job, None if is_gpt else units, script_rule_of):
         print_line(line)
     print_line("the dry run passed")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -47,4 +47,5 @@ class Recipe:
     update_rule: UpdateRuleFunction | None = None  # None follows --optimizer
 
     def script_rules(self, setup: Setup) -> ScriptRuleOf | None:
-        return partial(self.update_rule, setup) if self.update_rule else None
+        """The script is asked once for each parameter, however often the result is called."""
+        return cache(partial(self.update_rule, setup)) if self.update_rule else None

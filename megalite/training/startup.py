@@ -109,9 +109,10 @@ def _start_from(
     kernels = setup.kernels
     model, objective = build_model(setup, recipe, config.run.seed)
     local_changes = modifications(model, objective)
-    trainer = Trainer(config, mpu, kernels, model, objective, scheduler, recipe.script_rules(setup))
+    script_rule_of = recipe.script_rules(setup)
+    trainer = Trainer(config, mpu, kernels, model, objective, scheduler, script_rule_of)
     changes = union(mpu.world.gather_json(local_changes))
-    rules = script_rule_names(trainer.store.specs.values(), recipe.script_rules(setup))
+    rules = script_rule_names(trainer.store.specs.values(), script_rule_of)
     if not quiet:
         _report_job(trainer, kernels, report)
     saver = CheckpointSaver(job, trainer.store, mpu.world, report)
