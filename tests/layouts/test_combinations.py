@@ -21,6 +21,11 @@ def test_pairs_and_triples_that_have_failed_in_other_frameworks_are_required():
     assert {("2d", "zero3"), ("pp", "zero3", "tied"), ("2d", "pp", "instances"), ("sp", "kept", "tied")} <= {*required}
 
 
+def test_the_matrix_holds_every_required_combination():
+    jobs = list(map(set, MATRIX))
+    assert [names for names in features.required_combinations() if not any(job >= {*names} for job in jobs)] == []
+
+
 def test_the_docs_show_the_tested_features():
     assert features.table() in (Path(__file__).parents[2] / "docs/parallelism.md").read_text()
 

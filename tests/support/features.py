@@ -113,29 +113,40 @@ def ranks_of(names):
 
 
 def matrix():
-    """Few jobs that hold all required combinations between them, chosen greedily among seeded draws."""
-    generator, jobs, missing = random.Random(0), [], dict.fromkeys(required_combinations())
+    """Few jobs that hold all required combinations between them. Each is a seeded draw, improved by hill climbing."""
+    generator = random.Random(0)
+    missing = dict.fromkeys(required_combinations())
 
     def covered(job):
         return [names for size in (2, 3) for names in itertools.combinations(job, size) if names in missing]
 
-    def draw(wanted):
-        while True:
-            picks = {choice: generator.choice([*names, None]) for choice, names in CHOICES.items()}
-            picks |= {"embedding": picks["embedding"] or "tied"} | {BY_NAME[name].choice: name for name in wanted}
-            names = {name for name in picks.values() if name}
-            names -= {
-                name for name in names - set(wanted) if BY_NAME[name].needs and not names & {*BY_NAME[name].needs}
-            }
-            if is_valid(names):
-                return tuple(name for name in BY_NAME if name in names)
+    def coverage_per_cost(job):
+        return len(covered(job)) / (4 + ranks_of(job))
 
+    jobs = []
     while missing:
-        draws = [draw(next(iter(missing))) for _ in range(60)]
-        jobs.append(max(draws, key=lambda job: len(covered(job)) / (4 + ranks_of(job))))
-        for names in covered(jobs[-1]):
+        wanted = next(iter(missing))
+        job = _redraw((), wanted, len(CHOICES), generator)
+        for _ in range(100):
+            job = max(job, _redraw(job, wanted, 2, generator), key=coverage_per_cost)
+        jobs.append(job)
+        for names in covered(job):
             del missing[names]
     return jobs
+
+
+def _redraw(job, wanted, count, generator):
+    """Return a valid job that has the `wanted` features, and `count` choices drawn anew."""
+    while True:
+        picks = {BY_NAME[name].choice: name for name in job}
+        for choice in generator.sample(list(CHOICES), count):
+            picks[choice] = generator.choice([*CHOICES[choice], None])
+        picks["embedding"] = picks["embedding"] or "tied"
+        picks |= {BY_NAME[name].choice: name for name in wanted}
+        names = {name for name in picks.values() if name}
+        names -= {name for name in names - set(wanted) if BY_NAME[name].needs and not names & {*BY_NAME[name].needs}}
+        if is_valid(names):
+            return tuple(name for name in BY_NAME if name in names)
 
 
 def table():
