@@ -17,6 +17,7 @@ from benchmarks import null_steps
 from benchmarks.gpu_cases import Case, all_cases
 from benchmarks.null_steps import NullMeasurements
 from benchmarks.turns import take_turns
+from benchmarks.workloads import flags_for_layers
 from megalite.cluster.device import device_name, has_gpus, peak_flops
 from megalite.config.model import flops_per_token
 from megalite.errors import UserError, reported_errors
@@ -58,8 +59,8 @@ def with_options(case: Case, args: argparse.Namespace) -> Case:
         shape = dataclasses.replace(shape, layers=args.layers * len(config.pipeline_shape.stage_ranks))
         if config.pipeline.num_layers_per_virtual_pipeline_stage:
             flags += f" --num-layers-per-virtual-pipeline-stage {args.layers}"
-        if config.model.expert_layers:  # a list would have the recipe's length
-            flags += " --moe-layer-freq 1"
+        last_layers = [layer % config.model.num_layers for layer in range(-shape.layers, 0)]  # dense ones come first
+        flags += f" {flags_for_layers(config.model, last_layers)}"
     microbatches = args.microbatches or workload.microbatches
     workload = dataclasses.replace(workload, shape=shape, microbatches=microbatches, dropout=args.dropout)
 

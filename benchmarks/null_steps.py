@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import statistics
 import tempfile
 import threading
 import time
@@ -15,7 +16,7 @@ import torch
 
 from benchmarks.counts import Counts, counting, is_launch
 from benchmarks.turns import Side, read_in_turns
-from benchmarks.workloads import MegaliteStep, Step, Workload
+from benchmarks.workloads import MegaliteStep, Step, Workload, flags_for_layers
 from tests import null_gpu
 from tests.null_gpu.experts import assume_even_load
 
@@ -45,8 +46,14 @@ def block_launches(side: Side, workload: Workload, sm: int = 90) -> int:
     """Return megalite's launches for one block and one microbatch, forward and backward.
 
     That is what a second block adds to a second microbatch, which leaves out the embedding, the head and the optimizer.
+    Of a model with several kinds of block, it is the commonest.
     """
-    sides = {f"{layers} layers": side._replace(flags=f"{side.flags} --num-layers {layers}") for layers in (1, 2)}
+    model = workload.config(side.flags).model
+    specs = model.layer_specs
+    layer = specs.index(statistics.mode(specs))
+    sides = {}
+    for depth in (1, 2):
+        sides[f"{depth} layers"] = side._replace(flags=f"{side.flags} {flags_for_layers(model, [layer] * depth)}")
     readings = _read(sides, dataclasses.replace(workload, steps=1, microbatches=2), _microbatch_launches, sm)
     [one_block], [two_blocks] = readings.values()
     return two_blocks - one_block

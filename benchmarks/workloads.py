@@ -1,11 +1,13 @@
 """What the benchmark trains, and megalite's side of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from megalite.config.flags import flag_name
 from megalite.config.job import Config
+from megalite.config.model import ModelConfig
 from megalite.config.parsing import parse_job
 from megalite.core.mpu import MPU
 from megalite.core.sharding import round_up
@@ -91,6 +93,11 @@ class Workload:
                 --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
                 --untie-embeddings-and-output-weights"""
         return parse_job(f"{own} {flags}".split(), self.ranks, own_data=True)
+
+
+def flags_for_layers(model: ModelConfig, layers: Sequence[int]) -> str:
+    """Return the flags that make a model of just these layers. A list by layer must get the new length too."""
+    return " ".join(f"{flag_name(name)} {value}" for name, value in model.flags_for_layers(layers).items())
 
 
 @dataclass(frozen=True)

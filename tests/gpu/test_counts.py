@@ -8,8 +8,10 @@ from unittest import mock
 
 import pytest
 
-from benchmarks import gpu, turns, variants
+from benchmarks import gpu, null_steps, turns, variants
 from benchmarks.gpu_cases import all_cases
+from benchmarks.turns import Side
+from benchmarks.workloads import SHAPES, Workload, megalite
 from megalite.errors import UserError
 from tests.null_gpu import Machine
 
@@ -47,6 +49,13 @@ def test_a_step_stays_within_its_bounds(case):
 def test_a_block_with_variants_launches_little_more_than_llamas():
     assert variants.block_launches("llama") <= LLAMA_BLOCK_LAUNCHES
     assert variants.block_launches("olmo3") <= 1.25 * LLAMA_BLOCK_LAUNCHES
+
+
+def test_a_blocks_launches_are_those_of_the_commonest_in_a_list_by_layer():
+    workload = Workload(shape=SHAPES["tiny"], steps=1)
+    flags = "--no-compile --num-layers 3 --position-embedding-type"
+    mostly_rotating = null_steps.block_launches(Side(megalite, f"{flags} rope --no-rope-freq [1,0,0]"), workload)
+    assert mostly_rotating > null_steps.block_launches(Side(megalite, f"{flags} none"), workload)
 
 
 TINY = "--layers 1 --hidden 64 --heads 2 --vocabulary 256 --sequence 64 --micro-batch 4 --microbatches 3"
