@@ -13,7 +13,11 @@ from tests.support.jobs import EXPERTS, GEMMA, GPT_OSS, MLA, MTP, MUON, MUP, OLM
 
 MATRIX = features.matrix()
 UNTIE = "--untie-embeddings-and-output-weights"
-MODEL_FLAGS = {"muon": MUON, "gemma": GEMMA, "olmo": OLMO, "gpt-oss": GPT_OSS, "mla": MLA, "mtp": MTP, "mup": MUP}
+# Three steps must not magnify rounding to the tolerance. With Adam's usual epsilon, or with Gemma's gains of 2 on sharp
+# attention, the reference can differ from itself by 1e-8 when its weights move by one ulp.
+BASE = "--fp64 --eval-iters 1 --adam-eps 1e-5"
+SOFT_GEMMA = f"{GEMMA} --attention-multiplier 0.2"
+MODEL_FLAGS = {"muon": MUON, "gemma": SOFT_GEMMA, "olmo": OLMO, "gpt-oss": GPT_OSS, "mla": MLA, "mtp": MTP, "mup": MUP}
 
 
 def test_pairs_and_triples_that_have_failed_in_other_frameworks_are_required():
@@ -37,7 +41,7 @@ def case(names):
 
 @pytest.mark.parametrize("names", list(map(case, MATRIX)))
 def test_a_combination_has_the_reference_gradients(gpt2, llama, tmp_path, names):
-    model = (llama if "llama" in names else gpt2).without(UNTIE).plus("--fp64 --eval-iters 1")
+    model = (llama if "llama" in names else gpt2).without(UNTIE).plus(BASE)
     dp = math.prod(BY_NAME[name].ranks for name in names if name in features.DATA)
     model_flags = " ".join(BY_NAME[name].flags for name in names if name in ("untied", "sgd", "bf16-moments"))
     model_flags += "".join(f" {MODEL_FLAGS[name]}" for name in names if name in MODEL_FLAGS)
