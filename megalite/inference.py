@@ -3,15 +3,13 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megalite.checkpoint.compatibility import check_stock_gpt
-from megalite.checkpoint.folder import find_checkpoint
-from megalite.checkpoint.load import load_checkpoint, open_checkpoint
+from megalite.checkpoint.load import load_checkpoint, open_latest
 from megalite.checkpoint.tokenizer import stored_tokenizer_flags
 from megalite.cluster.device import choose_device, warn_of_unused_gpus
 from megalite.config.data import TokenizerConfig
@@ -57,16 +55,13 @@ class LanguageModel:
 
 def load_for_inference(folder: str, given: Mapping[str, Any]) -> tuple[LanguageModel, Tokenizer]:
     """Load in fp32, without apex. Tokenizer flags that are `given` override the stored ones, for moved files."""
-    path = find_checkpoint(Path(folder))
-    if path is None:
-        raise UserError(f"--load {folder} holds no checkpoint")
-    checkpoint = open_checkpoint(path)
+    checkpoint = open_latest("--load", folder)
     run = checkpoint.run
     allow_mismatch = given.get("allow_model_mismatch", False)
     check_stock_gpt(checkpoint, partial(print, file=sys.stderr), allow_mismatch=allow_mismatch)  # stdout has the text
     tokenizer = build_tokenizer(build(TokenizerConfig, {**stored_tokenizer_flags(checkpoint, given), **given}))
     if (run.tokenizer and run.tokenizer != tokenizer.identity) or tokenizer.vocab_size > run.vocab_size:
-        raise UserError(f"{path} was trained with another tokenizer")
+        raise UserError(f"{checkpoint.path} was trained with another tokenizer")
 
     mpu = MPU(Layout(), 0, choose_device())
     warn_of_unused_gpus(mpu.device)

@@ -127,6 +127,28 @@ def check_config(
         report(f"warning: --global-batch-size was {batch} in the checkpoint")
 
 
+def check_same_model(one: Checkpoint, other: Checkpoint, report: Report) -> None:
+    """Refuse two checkpoints whose weights do not mean the same, and warn if they compute otherwise."""
+
+    def meaning(checkpoint: Checkpoint) -> dict[str, Any]:
+        run = checkpoint.run
+        return build(ModelConfig, run.flags).architecture() | {"the vocabulary": run.vocab_size, **checkpoint.shapes}
+
+    ours = meaning(one)
+    theirs = meaning(other)
+    for name in ours | theirs:
+        values = [each.get(name, "absent") for each in (ours, theirs)]
+        if values[0] != values[1]:
+            raise UserError(f"{name} is {values[0]} in {one.path}, but {values[1]} in {other.path}")
+    if one.run.tokenizer and other.run.tokenizer and one.run.tokenizer != other.run.tokenizer:
+        raise UserError(f"{one.path} and {other.path} were trained with different tokenizers")
+    if (one.run.modifications or []) != (other.run.modifications or []):
+        raise UserError(f"{one.path} and {other.path} were trained with different models of a script's own")
+    models = [build(ModelConfig, checkpoint.run.flags) for checkpoint in (one, other)]
+    for name, before, now in _changed_settings(*models):
+        report(f"warning: {name} is {before} in {one.path}, but {now} in {other.path}, which holds")
+
+
 def _changed_settings(stored: ModelConfig, given: ModelConfig) -> Iterator[tuple[str, Any, Any]]:
     """Yield the changed `settings`, and then every other field of the layer specs, so that no variant passes unseen."""
     given_settings = given.settings()

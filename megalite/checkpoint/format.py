@@ -26,7 +26,7 @@ from megalite.fs import FileSystemError, retry_io, sync_folder, write_synced
 MANIFEST = "manifest.json"
 INDEX = "boxes.jsonl"
 TOKENIZER_FOLDER = "tokenizer"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 PAGE_ROWS = 128
 _MAX_MANIFEST_BYTES = 2**30
 
@@ -54,6 +54,18 @@ class RunMetadata:
     modifications: list[str] | None = None  # how its script's model differs from the stock GPT; None if not known
     update_rules: dict[str, str] = field(default_factory=dict)  # parameter -> the class of its script's rule, if any
     tokenizer_files: dict[str, int] = field(default_factory=dict)  # the CRC-32 of each file in TOKENIZER_FOLDER
+    # These are None or empty before format 4.
+    software: dict[str, str] = field(default_factory=dict)  # versions, and the script's git commit
+    script_arguments: list[str] | None = None  # the words of its script's flags
+    parent: list[str] | None = None  # the flag and the path of the checkpoint that it began from; empty if none
+    flags_changed_at: list[int] = field(default_factory=list)  # the steps after which it was resumed with other flags
+    averaged: list[list[Any]] = field(default_factory=list)  # if it is a mean: the path and the share of each term
+
+    @property
+    def consumed_tokens(self) -> int:
+        """A checkpoint that does not count them is taken to have had one sequence length."""
+        progress = self.progress
+        return progress.consumed_train_tokens or progress.consumed_train_samples * self.flags.get("seq_length", 0)
 
 
 class Checkpoint(Protocol):

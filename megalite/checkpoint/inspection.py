@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,9 +13,10 @@ from typing import Any
 from megalite.checkpoint.folder import find_checkpoint
 from megalite.checkpoint.format import Checkpoint, RunMetadata
 from megalite.checkpoint.load import open_checkpoint
+from megalite.checkpoint.provenance import describe_software, flag_words, flags_to_repeat
 from megalite.checkpoint.tokenizer import stored_tokenizer_flags
 from megalite.config.data import SOURCE_FIELDS, DataConfig, TokenizerConfig, parse_blend
-from megalite.config.flags import build, flag_name
+from megalite.config.flags import build
 from megalite.config.job import SECTIONS, Config
 from megalite.config.model import ModelConfig
 from megalite.data.builder import DatasetBuilder
@@ -60,6 +62,11 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[str]:
     yield f"tokenizer: {_as_flags(run, _TOKENIZER)}"
     if run.origin == "huggingface":
         return
+    yield f"software: {describe_software(run.software)}"
+    if run.parent:
+        yield f"began with: {shlex.join(run.parent)}"
+    for path, share in run.averaged:
+        yield f"average: {share:.4g} of {path}"
     yield f"layout: {_as_flags(run, _LAYOUT)}"
     yield f"batch: {_as_flags(run, _BATCH)}"
     loss_scale = f", loss scale {progress.loss_scale.value:g}" if progress.loss_scale else ""
@@ -67,6 +74,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[str]:
         f"progress: {progress.consumed_train_samples:,} of {run.train_samples:,} training samples, "
         f"{progress.consumed_valid_samples:,} validation samples, {progress.updates:,} updates{loss_scale}"
     )
+    yield f"tokens: {run.consumed_tokens:,}"
     yield f"data: {_as_flags(run, (*SOURCE_FIELDS, 'split', 'seed', 'dataloader_type'))}"
     if run.data:
         plan = DataRecord.from_json(run.data).plans[0]
@@ -75,6 +83,24 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[str]:
             names = (f"{share:.4g} {plan.streams[member].prefix}" for share, member in blend)
             order = f" ({dataloader_flags(phase.cycle)})" if phase.cycle else ""
             yield f"  from sample {phase.start:,}: {', '.join(names) or 'a dataset function'}{order}"
+
+
+def describe_flags(checkpoint: Checkpoint) -> str:
+    """Return the flags that start the checkpoint's run again, quoted for a shell. Warnings go to stderr."""
+    run = checkpoint.run
+    if run.origin == "huggingface" or run.averaged:
+        raise UserError(f"{checkpoint.path} is an import or an average, so no flags train it")
+    warnings = [f"the run had {flag}, which megalite does not have" for flag in checkpoint.unsupported]
+    if run.flags_changed_at:
+        steps = ", ".join(f"{step:,}" for step in run.flags_changed_at)
+        warnings.append(f"the run was resumed with other flags after step {steps}; these are its last")
+    if run.modifications or run.update_rules:
+        warnings.append(
+            f"these flags are for the run's own script, {run.software.get('script', 'which is not recorded')}"
+        )
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    return shlex.join(flags_to_repeat(run))
 
 
 def describe_step(
@@ -156,12 +182,4 @@ def _find_corpora(streams: Sequence[SampleStream], paths: Sequence[str], tokeniz
 
 def _as_flags(run: RunMetadata, names: Sequence[str]) -> str:
     """Return stored flags as they would stand on a command line."""
-    words = []
-    for name in names:
-        value = run.flags.get(name)
-        if value is None or value is False or value == []:
-            continue
-        words.append(flag_name(name))
-        if value is not True:
-            words += value if isinstance(value, list) else [value]
-    return " ".join(map(str, words)) or "not recorded"
+    return " ".join(flag_words(run.flags, names, with_defaults=True)) or "not recorded"

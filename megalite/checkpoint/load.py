@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megalite.checkpoint.folder import find_checkpoint
 from megalite.checkpoint.format import (
     INDEX,
     MANIFEST,
@@ -30,6 +31,14 @@ def open_checkpoint(path: Path) -> Checkpoint:
     """Open one checkpoint, megalite's or Megatron's, as `find_checkpoint` names it."""
     reader = NativeCheckpoint if exists(path / MANIFEST) else MegatronCheckpoint
     return retry_io(lambda: reader(path), path)
+
+
+def open_latest(flag: str, folder: str | Path) -> Checkpoint:
+    """Open the latest checkpoint of the folder that a flag names, with no fallback to an earlier one."""
+    path = find_checkpoint(Path(folder))
+    if path is None:
+        raise UserError(f"{flag} {folder} holds no checkpoint")
+    return open_checkpoint(path)
 
 
 def load_checkpoint(

@@ -1,6 +1,7 @@
 """Which checkpoint a job starts from, and which flags, tokenizer and vocabulary it inherits from that checkpoint.
 
-`find_resume_source` is the one place that says what --load, --finetune, --pretrained-checkpoint and --ckpt-step mean.
+`find_resume_source` is the one place that says what --load, --branch-from, --finetune, --pretrained-checkpoint and
+--ckpt-step mean.
 """
 
 import dataclasses
@@ -39,10 +40,12 @@ class ResumeSource:
     folder: str  # as the flag named it
     resumes: bool  # or else only the weights are taken
     damaged: Mapping[str, str]  # the newer checkpoints, by path, with what is wrong with each
+    branches: bool = False  # it is resumed, but as a new run
 
 
 class _LoadMode(enum.Enum):
     RESUME = enum.auto()
+    BRANCH = enum.auto()
     WEIGHTS_ONLY = enum.auto()
     # --finetune with one folder for --load and --save. It holds the base, whose steps may be higher, and after a
     # requeue also the fine-tuning's own checkpoints, which are resumed.
@@ -53,7 +56,7 @@ class _LoadMode(enum.Enum):
             return False
         if self is _LoadMode.FINETUNE_IN_PLACE:
             return bool(checkpoint.run.flags.get("finetune"))
-        return self is _LoadMode.RESUME
+        return self is not _LoadMode.WEIGHTS_ONLY
 
     def prefers(self, path: Path) -> bool:
         if self is not _LoadMode.FINETUNE_IN_PLACE:
@@ -68,6 +71,8 @@ def find_resume_source(
     """Return the checkpoint to start from, or None for random weights. `damaged` are those that have failed to load."""
     search = functools.partial(_search_folder, known_damage=damaged or {}, warn=warn)
     in_place = bool(flags.load and flags.save and os.path.realpath(flags.load) == os.path.realpath(flags.save))
+    if flags.branch_from:
+        _check_branch_folders(flags)
 
     if flags.load:
         if not flags.finetune:
@@ -78,13 +83,23 @@ def find_resume_source(
             mode = _LoadMode.WEIGHTS_ONLY
         # For a run that began from a base and is now requeued, --ckpt-step is a step of that base.
         step = flags.ckpt_step
-        has_base = in_place if flags.finetune else bool(flags.pretrained_checkpoint)
+        has_base = in_place if flags.finetune else bool(flags.pretrained_checkpoint or flags.branch_from)
         if step is not None and has_base and _began_from_step(Path(flags.load), step):
             warn(f"--ckpt-step {step} chose the weights that this run began from; it goes on from its own checkpoint")
             step = None
         source = search(flags.load, step, mode)
+        if source and flags.branch_from:
+            _check_is_branch(source, flags, warn)
         if source:
             return source
+
+    if flags.branch_from:
+        source = search(flags.branch_from, flags.ckpt_step, _LoadMode.BRANCH)
+        if not source:
+            raise UserError(f"--branch-from {flags.branch_from} holds no checkpoint")
+        if not source.resumes:
+            raise UserError(f"--branch-from {flags.branch_from} has only weights; give it as --pretrained-checkpoint")
+        return source
 
     if flags.pretrained_checkpoint:
         source = search(flags.pretrained_checkpoint, flags.ckpt_step, _LoadMode.WEIGHTS_ONLY)
@@ -101,12 +116,35 @@ def find_resume_source(
     return None
 
 
+def _check_branch_folders(flags: CheckpointConfig) -> None:
+    parent = Path(str(flags.branch_from)).resolve()
+    for name, folder in (("--save", flags.save), ("--load", flags.load)):
+        if folder and Path(folder).resolve() in (parent, parent.parent if parent.name.startswith("iter_") else parent):
+            raise UserError(f"{name} {folder} is the run that --branch-from names; give the branch its own folder")
+
+
+def _check_is_branch(source: ResumeSource, flags: CheckpointConfig, warn: Report) -> None:
+    """--load wins over --branch-from, which is right only for the branch's own checkpoints."""
+    run = source.checkpoint.run
+    if run.origin != "megalite" or "--branch-from" not in (run.parent or ()):
+        raise UserError(
+            f"--load {flags.load} holds a run that is no branch, so --branch-from would be ignored; "
+            "give the branch a new folder as --load and --save"
+        )
+    if run.flags["branch_from"] not in (None, flags.branch_from):
+        parent = run.flags["branch_from"]
+        warn(
+            f"warning: --branch-from {flags.branch_from} is not read: --load holds a branch of {parent}, which goes on"
+        )
+
+
 def _began_from_step(root: Path, step: int) -> bool:
     """Return whether the folder holds a run that took its first weights from that step of a base."""
     for path in resume_candidates(root, warn=lambda line: None):
         run = try_read_run(path)
         flags = run.flags if run else {}
-        if (flags.get("finetune") or flags.get("pretrained_checkpoint")) and flags.get("ckpt_step") == step:
+        has_base = any(flags.get(name) for name in ("finetune", "pretrained_checkpoint", "branch_from"))
+        if has_base and flags.get("ckpt_step") == step:
             return True
     return False
 
@@ -142,15 +180,16 @@ def _search_folder(
             damaged[str(path)] = str(error)
             continue
         # A run gets back to where it was from an earlier step of its own. Anything else would be another run.
-        if damaged and not (mode.resumes(checkpoint) and _may_be_same_run(checkpoint, paths[0])):
+        branches = mode is _LoadMode.BRANCH
+        if damaged and (branches or not (mode.resumes(checkpoint) and _may_be_same_run(checkpoint, paths[0]))):
             continue
         notes += [f"{problem}; falling back to {path.name}" for problem in damaged.values()]
         for note in notes:
             warn(f"warning: {note}")
-        return ResumeSource(checkpoint, folder, mode.resumes(checkpoint), damaged)
+        return ResumeSource(checkpoint, folder, mode.resumes(checkpoint), damaged, branches)
 
     problems = listed([*notes, *damaged.values()])
-    if step is not None:
+    if step is not None or mode is _LoadMode.BRANCH:
         raise UserError(f"{problems}\nrestore it, or choose another --ckpt-step")
     raise UserError(f"{problems}\n{folder} has no earlier checkpoint to resume from: restore it")
 
@@ -170,7 +209,7 @@ def agree_on_resume_source(
     flags: CheckpointConfig, world: Group, damaged: Mapping[str, str], warn: Report
 ) -> ResumeSource | None:
     """Let rank 0 choose for all ranks, since nodes can see a folder as it was at different times."""
-    if not (flags.load or flags.pretrained_checkpoint or flags.ckpt_step is not None):
+    if not flags.names_a_source and flags.ckpt_step is None:
         return None
     source = None
 
@@ -178,7 +217,9 @@ def agree_on_resume_source(
         nonlocal source
         if world.index == 0:
             source = find_resume_source(flags, damaged, warn)
-        return (str(source.checkpoint.path), source.folder, source.resumes, source.damaged) if source else None
+        if source is None:
+            return None
+        return str(source.checkpoint.path), source.folder, source.resumes, source.damaged, source.branches
 
     def open_on_other_ranks(path: Path, *fields: Any) -> None:
         nonlocal source
@@ -206,6 +247,18 @@ class ResolvedJob:
         """The run that this job continues. It is None for random weights and for fine-tuning."""
         return self.source.checkpoint.run if self.source and self.source.resumes else None
 
+    @property
+    def branches(self) -> bool:
+        """Whether this is the first start of a branch, so that `resumed` is its parent."""
+        return bool(self.source and self.source.branches)
+
+    @property
+    def branches_from_latest(self) -> bool:
+        """Whether the flags name no step of the parent, which may still be training."""
+        if not (self.source and self.branches):
+            return False
+        return self.config.checkpoint.ckpt_step is None and self.source.checkpoint.path != Path(self.source.folder)
+
 
 def resolve_job(
     config: Config, source: ResumeSource | None, report: Report, *, own_data: bool, world: Group | None = None
@@ -217,6 +270,12 @@ def resolve_job(
             config = _inherit_flags_after_fallback(config, source.checkpoint)
         check_supported(source.checkpoint, report, allow_mismatch=config.checkpoint.allow_model_mismatch)
         config = _inherit_eod_id(config, source.checkpoint.run, report)
+        if source.branches:  # a branch is for changes, and data/resume.py reports those that bring text back
+            config = config.with_flags(allow_data_repeats=True)
+    if config.schedule.cooldown_iters:
+        config = config.with_flags(
+            train_iters=_cooldown_start(source) + config.schedule.cooldown_iters, train_samples=None
+        )
 
     tokenizer = None
     files: dict[str, bytes] = {}
@@ -235,6 +294,16 @@ def resolve_job(
     if source:
         check_config(config, tokenizer, vocab_size, source.checkpoint.run, report, resumes=source.resumes)
     return ResolvedJob(config=config, source=source, tokenizer=tokenizer, tokenizer_files=files, vocab_size=vocab_size)
+
+
+def _cooldown_start(source: ResumeSource | None) -> int:
+    """Return the step after which the cool-down begins: the checkpoint's, unless that is of this very cool-down."""
+    if not (source and source.resumes and source.checkpoint.run.schedule):
+        raise UserError("--cooldown-iters needs a checkpoint with a learning rate to go on from; give --branch-from")
+    run = source.checkpoint.run
+    if run.schedule.get("cooldown_iters") and not source.branches:
+        return run.schedule["cooldown_start"]
+    return run.progress.iteration
 
 
 def _inherit_eod_id(config: Config, run: RunMetadata, report: Report) -> Config:

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from megalite.checkpoint.folder import Retention, WriterLease, check_file_system
 from megalite.checkpoint.format import RunMetadata, ShardInfo, write_manifest
+from megalite.checkpoint.provenance import changes_the_run, software
 from megalite.checkpoint.resume import ResolvedJob
 from megalite.checkpoint.shards import StateChunk, local_chunks, write_shard
 from megalite.checkpoint.tokenizer import tokenizer_checksums, write_tokenizer
@@ -53,10 +54,7 @@ class CheckpointSaver:
         self._snapshot: Snapshot | None = None
         self._in_flight: _InFlightSave | None = None
         self._warnings: list[str] = []  # from the save's thread, which does not print
-        if job.resumed and job.resumed.origin == "megalite":
-            self._run_id = job.resumed.lineage
-        else:
-            self._run_id = secrets.token_hex(8)  # only rank 0's metadata is written, so the ranks need not draw alike
+        self._history = _history(job)
 
     @property
     def busy(self) -> bool:
@@ -103,7 +101,9 @@ class CheckpointSaver:
             train_samples=job.config.train_samples,
             progress=copy.deepcopy(progress),
             data=data,
-            lineage=self._run_id,
+            software=software() if self._world.index == 0 else {},
+            script_arguments=list(job.config.script_arguments),
+            **self._history,
         )
         states = ["weight"] if self._flags.no_save_optim else ["weight", *optimizer_states]
         chunks = local_chunks(self._store, states, owned_only=True)
@@ -161,6 +161,18 @@ class CheckpointSaver:
                 lease.remove(path)
             except OSError as error:
                 self._warnings.append(f"warning: cannot remove {path} ({error_message(error)})")
+
+
+def _history(job: ResolvedJob) -> dict[str, Any]:
+    """Return the fields of `RunMetadata` that a run's checkpoints hand on. Only rank 0's are written."""
+    run = job.resumed
+    if run and run.origin == "megalite" and not job.branches:
+        changed_at = [run.progress.iteration] if changes_the_run(job.config, run) else []
+        return {"lineage": run.lineage, "parent": run.parent, "flags_changed_at": run.flags_changed_at + changed_at}
+    parent = []
+    if job.source:
+        parent = ["--branch-from" if run else "--pretrained-checkpoint", str(job.source.checkpoint.path.resolve())]
+    return {"lineage": secrets.token_hex(8), "parent": parent}
 
 
 class Snapshot:

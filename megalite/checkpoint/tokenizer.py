@@ -38,7 +38,7 @@ def write_tokenizer(checkpoint: Path, files: Mapping[str, bytes]) -> None:
     sync_folder(folder)
 
 
-def _has_intact_copy(checkpoint: Checkpoint) -> bool:
+def has_intact_copy(checkpoint: Checkpoint) -> bool:
     """Return whether the tokenizer's files are as they were saved. If not, the weights are still good."""
     folder = checkpoint.path / TOKENIZER_FOLDER
     checksums = checkpoint.run.tokenizer_files
@@ -55,7 +55,7 @@ def stored_tokenizer_flags(checkpoint: Checkpoint, given: Mapping[str, Any]) -> 
     if "tokenizer_type" in given and given["tokenizer_type"] != stored.get("tokenizer_type"):
         return {}
     folder = checkpoint.path / TOKENIZER_FOLDER
-    if _has_intact_copy(checkpoint):
+    if has_intact_copy(checkpoint):
         copy = with_files_in(build(TokenizerConfig, stored), folder)
         return stored | {name: getattr(copy, name) for name in _PATH_FLAGS}
 
@@ -103,7 +103,7 @@ def _read_tokenizer(config: TokenizerConfig, checkpoint: Checkpoint | None) -> t
         stored = build(TokenizerConfig, checkpoint.run.flags)
         same_flags = all(getattr(stored, name) == getattr(config, name) for name in ("tokenizer_type", *_PATH_FLAGS))
         paths = [getattr(config, name) for name in _PATH_FLAGS]
-        if same_flags and any(path and not Path(path).exists() for path in paths) and _has_intact_copy(checkpoint):
+        if same_flags and any(path and not Path(path).exists() for path in paths) and has_intact_copy(checkpoint):
             config = with_files_in(config, checkpoint.path / TOKENIZER_FOLDER)
     tokenizer = build_tokenizer(config)
     return tokenizer, tokenizer.read_files()

@@ -17,7 +17,7 @@ COMMANDS = {
     "index": "build a job's sample indices beforehand, from its own flags",
     "generate": "sample text from a checkpoint",
     "inspect": "describe a dataset or a checkpoint, or show the text that a step trained on",
-    "convert": "import a Hugging Face model, or export a checkpoint as one",
+    "convert": "import a Hugging Face model, export a checkpoint as one, or average checkpoints",
     "doctor": "report versions, devices and kernels; under a launcher, find a slow node",
 }
 

@@ -16,6 +16,7 @@ class InspectConfig:
 
     document: int | None = flag(None, "of a dataset: print this document, counted from 0", at_least=0)
     step: int | None = flag(None, "of a checkpoint: print the text of this step, counted from 1", at_least=1)
+    flags: bool = flag(False, "of a checkpoint: print only the flags that start its run again, quoted for a shell")
     data_path: tuple[str, ...] = flag((), "with --step: where the corpora are now", aliases=("--train-data-path",))
     data_cache_path: str | None = flag(None, "with --step: where the run's sample indices are now")
 
@@ -44,9 +45,18 @@ def _inspect_checkpoint(path: str, config: InspectConfig, tokenizer_flags: Mappi
     if config.document is not None:
         raise UserError(f"--document needs a dataset's prefix, and {path} is a folder")
     # Imported late, so that --help and flag errors come at once, and a dataset needs no torch.
-    from megalite.checkpoint.inspection import describe_checkpoint, describe_step, open_latest_checkpoint
+    from megalite.checkpoint.inspection import (
+        describe_checkpoint,
+        describe_flags,
+        describe_step,
+        open_latest_checkpoint,
+    )
 
     checkpoint = open_latest_checkpoint(Path(path))
+    if config.flags and config.step is not None:
+        raise UserError("--flags and --step exclude each other")
+    if config.flags:
+        return [describe_flags(checkpoint)]
     if config.step is None:
         return describe_checkpoint(checkpoint)
     return describe_step(checkpoint, config.step, tokenizer_flags, config.data_path, config.data_cache_path)
@@ -57,8 +67,8 @@ def _inspect_dataset(prefix: str, config: InspectConfig, tokenizer_flags: Mappin
     from megalite.data.inspection import describe_dataset, document_text
 
     dataset = IndexedDataset(prefix)
-    if config.step is not None:
-        raise UserError(f"--step needs a checkpoint, and {prefix} is a dataset")
+    if config.step is not None or config.flags:
+        raise UserError(f"{'--flags' if config.flags else '--step'} needs a checkpoint, and {prefix} is a dataset")
     if config.document is None:
         return describe_dataset(dataset)
     return document_text(dataset, config.document, tokenizer_flags)

@@ -9,7 +9,7 @@ from typing import Any
 from megalite.commands.pretrain import stored_flags
 from megalite.config.flags import FlagParser, build, describe_missing, flag, flag_name, refuse, split_arguments
 from megalite.config.job import SECTIONS, Config
-from megalite.config.parsing import scan_job_flags
+from megalite.config.parsing import expand_job_flags, scan_job_flags
 from megalite.errors import UserError
 from megalite.planner.hardware import Cluster, ClusterConfig
 from megalite.planner.search import ZERO_STAGE_FLAGS, Choice, search_layouts
@@ -28,6 +28,7 @@ class OutputConfig:
 
 def main(argv: Sequence[str]) -> None:
     parser = FlagParser("megalite plan", _DESCRIPTION, [ClusterConfig, OutputConfig, *SECTIONS.values()])
+    argv = expand_job_flags(parser, argv)
     parsed, _ = scan_job_flags(parser, argv)
     refuse([*parsed.problems, *parsed.unusable.values()])
     given = parsed.given | dict(stored_flags(parsed.given))

@@ -8,9 +8,10 @@ from megalite.config.megatron_flags import filter_preprocess_flags
 
 
 def main(argv: Sequence[str]) -> None:
-    own_argv, ignored, refusals = filter_preprocess_flags(argv)
     description = "Tokenize JSON Lines, JSON arrays, Parquet or plain text into .bin and .idx files."
-    values = FlagParser("megalite preprocess", description, [PreprocessConfig, TokenizerConfig]).read(own_argv)
+    parser = FlagParser("megalite preprocess", description, [PreprocessConfig, TokenizerConfig])
+    own_argv, ignored, refusals = filter_preprocess_flags(parser.expand(argv))
+    values = parser.read(own_argv)
     config = build(PreprocessConfig, values)
     tokenizer_config = build(TokenizerConfig, values)
     refuse([*refusals, *config.problems(), *tokenizer_config.problems()])

@@ -15,7 +15,7 @@ from megalite.errors import UserError
 
 
 def main(argv: Sequence[str]) -> None:
-    if not argv or argv[0].startswith("-"):
+    if not argv or argv[0].startswith(("-", "@")):
         pretrain(argv=[*argv, "--verify-layout"])
     else:
         _verify_script(Path(argv[0]), argv[1:])

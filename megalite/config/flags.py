@@ -17,6 +17,7 @@ from dataclasses import Field, dataclass
 from importlib import resources
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, TypeVar
 
+from megalite.config.flag_files import FLAG, expand_flag_files
 from megalite.errors import UserError
 
 if TYPE_CHECKING:
@@ -143,7 +144,7 @@ class Argument:
 
 def split_arguments(argv: Sequence[str]) -> list[Argument]:
     argv = [_strip_carriage_returns(word) for word in argv]
-    starts = [index for index, word in enumerate(argv) if re.match(r"--?[A-Za-z][^\s=]*(=|$)", word)]
+    starts = [index for index, word in enumerate(argv) if FLAG.match(word)]
     ends = [*starts, len(argv)]
     leading = tuple(argv[: ends[0]])
     arguments = [Argument("", leading, leading)] if leading else []
@@ -235,6 +236,7 @@ class ParsedFlags:
     unusable: dict[str, str] = dataclasses.field(default_factory=dict)  # what is wrong with each bad value
     problems: list[str] = dataclasses.field(default_factory=list)  # unknown flags, stray words and the like
     script_values: dict[str, Any] = dataclasses.field(default_factory=dict)  # of a script's own flags, by dest
+    script_words: list[str] = dataclasses.field(default_factory=list)  # those flags as they were given
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -246,7 +248,7 @@ class FlagParser(argparse.ArgumentParser):
     def __init__(
         self, prog: str, description: str, sections: Sequence[type], extra_flags: ExtraFlags | None = None
     ) -> None:
-        usage = "%(prog)s FLAGS"
+        usage = "%(prog)s FLAGS (@FILE reads flags from a file)"
         super().__init__(
             prog=prog, description=description, usage=usage, allow_abbrev=False, conflict_handler="resolve"
         )
@@ -291,25 +293,39 @@ class FlagParser(argparse.ArgumentParser):
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         """Return the values of the flags that were given, by field name, or raise every problem at once."""
-        parsed = self.scan(argv)
+        parsed = self.scan(self.expand(argv))
         missing = self.missing({*parsed.given, *parsed.unusable})
         refuse([*parsed.problems, *parsed.unusable.values(), *describe_missing(missing)])
         return parsed.given
+
+    def expand(self, argv: Sequence[str], others: Mapping[str, Syntax] = types.MappingProxyType({})) -> list[str]:
+        """Read the flag files. Where a flag, ours or among `others`, awaits a value, a word with an @ is that value."""
+
+        def is_value(name: str, earlier_values: int, word: str) -> bool:
+            if name in self.script_names:
+                nargs = self._option_string_actions[name].nargs
+                most = {None: 1, "?": 1}.get(nargs, nargs)  # type: ignore[arg-type]
+                return not isinstance(most, int) or earlier_values < most
+            count = syntax_of(self.fields[name]).count if name in self.fields else others.get(name, Syntax()).count
+            if isinstance(count, int):
+                return earlier_values < count
+            return not earlier_values or not os.path.exists(word[1:].removesuffix("\r"))
+
+        return expand_flag_files(argv, is_value)
 
     def scan(self, argv: Sequence[str], also_known: Iterable[str] = ()) -> ParsedFlags:
         """Parse as much as possible and collect the problems. `also_known` are further suggestions for a typo."""
         parsed = ParsedFlags()
         known = [*self.names, *also_known]
         ours: dict[Field, Argument] = {}  # of a repeated flag, the last counts
-        script_words: list[str] = []
         for argument in split_arguments(argv):
             if argument.name in self.fields:
                 ours[self.fields[argument.name]] = argument
             elif argument.name.startswith("--") and argument.name not in self.names:
                 parsed.problems.append(_describe_unknown(argument.name, known))
             else:
-                script_words += argument.words
-        self._scan_script_flags(script_words, known, parsed)
+                parsed.script_words += argument.words
+        self._scan_script_flags(known, parsed)
         for field, argument in ours.items():
             try:
                 value = syntax_of(field).parse(argument)
@@ -319,9 +335,9 @@ class FlagParser(argparse.ArgumentParser):
                 parsed.unusable[field.name] = str(error)
         return parsed
 
-    def _scan_script_flags(self, words: list[str], known: list[str], parsed: ParsedFlags) -> None:
+    def _scan_script_flags(self, known: list[str], parsed: ParsedFlags) -> None:
         try:
-            namespace, stray = self.parse_known_args(words)
+            namespace, stray = self.parse_known_args(parsed.script_words)
         except UserError as error:
             parsed.problems.append(str(error))
             return

@@ -45,6 +45,7 @@ class Config:
     verify: VerifyConfig
     world_size: int
     script_flags: tuple[tuple[str, Any], ...] = ()  # the script's own flags, as (dest, value)
+    script_arguments: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # those flags' words
     flags_without_effect: tuple[str, ...] = ()  # as start-up prints them
     given: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # the fields that the command line set
     megatron_flags: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)  # given, and of no effect

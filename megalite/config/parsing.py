@@ -42,7 +42,7 @@ def parse_job(
     """
     description = "Train a GPT, alone or under torchrun."
     parser = FlagParser("megalite pretrain", description, list(SECTIONS.values()), extra_flags)
-    parsed, ignored = scan_job_flags(parser, argv)
+    parsed, ignored = scan_job_flags(parser, expand_job_flags(parser, argv))
     stored = _read_stored_flags(stored_flags, parsed) if stored_flags else {}
     values = {**parsed.given, **stored}
     if "--tf32" in parser.script_names:
@@ -70,10 +70,18 @@ def parse_job(
     for name, option in parser.overridden.items():
         if name not in parsed.given:
             without_effect.append(f"megalite's {option} (the script's own flag overrides it)")
-    script_flags = tuple(parsed.script_values.items())
     return dataclasses.replace(
-        config, given=tuple(parsed.given), script_flags=script_flags, flags_without_effect=tuple(without_effect)
+        config,
+        given=tuple(parsed.given),
+        script_flags=tuple(parsed.script_values.items()),
+        script_arguments=tuple(parsed.script_words),
+        flags_without_effect=tuple(without_effect),
     )
+
+
+def expand_job_flags(parser: FlagParser, argv: Sequence[str]) -> list[str]:
+    """Like `parser.expand`, for a command line that may have Megatron's other flags too."""
+    return parser.expand(argv, {name: flag.syntax for name, (flag, _) in flag_table().rows.items()})
 
 
 def scan_job_flags(parser: FlagParser, argv: Sequence[str]) -> tuple[ParsedFlags, dict[str, str]]:

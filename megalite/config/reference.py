@@ -17,6 +17,7 @@ mathematics, the order of the data or what is saved is honoured or refused. Mega
 except that of `--fim-rate`.
 
 All problems of a command line come in one message. Prefixes are not expanded. Of a repeated flag the last counts.
+`@FILE` reads [flags from a file](runs.md#flag-files).
 A flag that a script adds with [`extra_flags`](api.md) overrides any of these of the same name.
 
 TP, PP, CP, EP and DP are tensor, pipeline, context, expert and data parallelism.

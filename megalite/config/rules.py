@@ -13,6 +13,11 @@ def job_problems(config: Config, *, own_data: bool) -> Iterator[str]:
     for name in SECTIONS:
         if not (own_data and name in ("data", "tokenizer")):
             yield from getattr(config, name).problems()
+    if config.schedule.cooldown_iters:
+        if not (config.checkpoint.load or config.checkpoint.branch_from):
+            yield "--cooldown-iters needs a run to cool down; give --branch-from"
+    elif (config.run.train_iters is None) == (config.run.train_samples is None):
+        yield "give one of --train-iters and --train-samples"
     if config.verify.world_size not in (None, config.world_size):
         yield f"--world-size is {config.verify.world_size}, but {config.world_size} ranks were started"
     for name in ("--openai-gelu", "--use-te-activation-func"):

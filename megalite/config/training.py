@@ -15,6 +15,11 @@ _CONSTANT_DECAY = Requirement("a constant weight decay", lambda c: c.optimizer.w
 _SCALER = Requirement("the dynamic loss scale of --fp16", lambda c: c.compute.fp16 and c.optimizer.loss_scale is None)
 _DECOUPLED_LR = Requirement("--decoupled-lr", lambda c: c.schedule.decoupled_lr is not None)
 _WSD = Requirement("--lr-decay-style WSD", lambda c: c.schedule.lr_decay_style == "WSD")
+_WSD_OR_COOLDOWN = Requirement(
+    "--lr-decay-style WSD or --cooldown-iters",
+    lambda c: c.schedule.lr_decay_style == "WSD" or c.schedule.cooldown_iters,
+)
+_NO_COOLDOWN = Requirement("a run without --cooldown-iters", lambda c: not c.schedule.cooldown_iters)
 _SAVE = Requirement("--save", lambda c: c.checkpoint.save)
 _CHECKPOINT_ARGS = Requirement("--use-checkpoint-args", lambda c: c.checkpoint.use_checkpoint_args)
 _WANDB = Requirement("--wandb-project", lambda c: c.logging.wandb_project)
@@ -36,8 +41,10 @@ class RunConfig(Section):
     global_batch_size: int | None = flag(None, "samples in a step (micro-batch x DP)", at_least=1, resume="checked")
     rampup_batch_size: tuple[int, ...] = flag((), "START INCREMENT SAMPLES: ramp the batch size up", resume="listed")
     step_batch_size_schedule: str | None = flag(None, "TOKENS:BATCH pairs, as in '0:16 2.4B:320'", resume="listed")
-    train_iters: int | None = flag(None, "steps to train for", at_least=1, resume="checked")
-    train_samples: int | None = flag(None, "samples to train on, instead of steps", at_least=1, resume="checked")
+    train_iters: int | None = flag(None, "steps to train for", at_least=1, needs=_NO_COOLDOWN, resume="checked")
+    train_samples: int | None = flag(
+        None, "samples to train on, instead of steps", at_least=1, needs=_NO_COOLDOWN, resume="checked"
+    )
     eval_interval: int | None = flag(None, "steps between validations (only at the end)", at_least=0)
     eval_iters: int = flag(100, "global batches in a validation or the test; 0 or less turns both off")
     eval_per_corpus: bool = flag(False, "also report the validation loss of each corpus of a blend")
@@ -75,8 +82,6 @@ class RunConfig(Section):
     def problems(self) -> Iterator[str]:
         if self.stop_signal is None:
             yield f"--exit-signal {self.exit_signal} is not a signal that can be caught, as SIGTERM and SIGUSR1 are"
-        if (self.train_iters is None) == (self.train_samples is None):
-            yield "give one of --train-iters and --train-samples"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,10 +194,16 @@ class ScheduleConfig(Section):
     lr_warmup_fraction: float | None = flag(None, "warm-up as a fraction of the decay's length", at_least=0, below=1)
     lr_warmup_init: float = flag(0.0, "learning rate at the start of the warm-up", at_least=0)
     lr_wsd_decay_style: str = flag(
-        "exponential", "shape of WSD's cooldown", choices=("exponential", "linear", "cosine", "minus_sqrt"), needs=_WSD
+        "exponential",
+        "shape of a cool-down",
+        choices=("exponential", "linear", "cosine", "minus_sqrt"),
+        needs=_WSD_OR_COOLDOWN,
     )
     lr_wsd_decay_iters: int | None = flag(None, "steps of cooldown; 0 keeps the peak rate", at_least=0, needs=_WSD)
     lr_wsd_decay_samples: int | None = flag(None, "--lr-wsd-decay-iters in samples", at_least=0, needs=_WSD)
+    cooldown_iters: int | None = flag(
+        None, "decay from the checkpoint's rate to --min-lr over this many steps, and then end the run", at_least=1
+    )
 
     def problems(self) -> Iterator[str]:
         if self.min_lr > self.lr:
@@ -228,6 +239,7 @@ class CheckpointConfig(Section):
     load: str | None = flag(None, "folder to resume from; it may be empty only if it is also --save")
     finetune: bool = flag(False, "load weights only, and start at step 0")
     pretrained_checkpoint: str | None = flag(None, "folder to load weights from while --load holds no checkpoint")
+    branch_from: str | None = flag(None, "folder of a run to go on from as a new run, while --load holds no checkpoint")
     ckpt_step: int | None = flag(None, "load the checkpoint of this step, not the latest", at_least=0)
     exit_on_missing_checkpoint: bool = flag(False, "fail if there is nothing to load, even if --load is also --save")
     use_checkpoint_args: bool = flag(False, "take the model's and the tokenizer's flags from the checkpoint")
@@ -248,15 +260,22 @@ class CheckpointConfig(Section):
         False, "on resume, follow the checkpoint's schedule", aliases=("--use-checkpoint-opt_param-scheduler",)
     )
 
+    @property
+    def names_a_source(self) -> bool:
+        return bool(self.load or self.pretrained_checkpoint or self.branch_from)
+
     def problems(self) -> Iterator[str]:
         if self.override_opt_param_scheduler and self.use_checkpoint_opt_param_scheduler:
             yield "--override-opt_param-scheduler and --use-checkpoint-opt_param-scheduler exclude each other"
         if self.save_retain_interval and self.save_interval and self.save_retain_interval % self.save_interval:
             yield f"--save-retain-interval must be a multiple of --save-interval {self.save_interval}"
+        for name in ("finetune", "pretrained_checkpoint"):
+            if self.branch_from and getattr(self, name):
+                yield f"--branch-from goes on from a run's step, and {flag_name(name)} starts at step 0; drop one"
         for name in ("finetune", "use_checkpoint_args", "exit_on_missing_checkpoint"):
-            if getattr(self, name) and not (self.load or self.pretrained_checkpoint):
+            if getattr(self, name) and not self.names_a_source:
                 yield f"{flag_name(name)} needs --load or --pretrained-checkpoint"
-        for name in ("save", "load"):
+        for name in ("save", "load", "branch_from"):
             if getattr(self, name) == "":
                 yield f"{flag_name(name)} is an empty string"
 
@@ -296,7 +315,10 @@ class ProfilingConfig(Section):
         False,
         "write a torch profiler trace to torch_profile in --tensorboard-dir, --save or the working directory",
         needs=[
-            Requirement("steps after --profile-step-start", lambda c: c.profiling.profile_step_start < c.train_iters),
+            Requirement(
+                "steps after --profile-step-start",
+                lambda c: c.schedule.cooldown_iters or c.profiling.profile_step_start < c.train_iters,
+            ),
             Requirement("--profile-ranks that exist", lambda c: min(c.profiling.profile_ranks or [0]) < c.world_size),
         ],
     )

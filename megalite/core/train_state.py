@@ -38,6 +38,7 @@ class TrainState:
 
     iteration: int = 0
     consumed_train_samples: int = 0
+    consumed_train_tokens: int = 0  # the sequence length may have changed on the way
     consumed_valid_samples: int = 0
     # A skipped step uses up an iteration and its data, but moves neither of these two.
     updates: int = 0
@@ -46,3 +47,9 @@ class TrainState:
     skipped_in_a_row: int = 0
     mean_grad_norm: float = 0.0  # of recent steps, under --skip-grad-norm-spikes
     grad_norms_seen: int = 0
+
+    def advance(self, samples: int, seq_length: int) -> None:
+        """Count a step and its data, whether or not it made an update."""
+        self.iteration += 1
+        self.consumed_train_samples += samples
+        self.consumed_train_tokens += samples * seq_length

@@ -17,7 +17,7 @@ from megalite.config.job import Config
 from megalite.data.blending import BlendedDataset, blend_entry, cached_blend_indices
 from megalite.data.gpt_dataset import ChainedDataset, Corpus, GPTDataset, GPTIndices, build_gpt_indices, gpt_index_bytes
 from megalite.data.index_cache import ArraySlice, BuildProgress, CacheEntry, IndexCache, IndexFootprint, entry_name
-from megalite.data.plan import BlendPhase, DataPlan, Epochs, SampleStream, unblended_plan
+from megalite.data.plan import BlendPhase, DataPlan, DataRecord, Epochs, SampleStream, unblended_plan
 from megalite.data.resume import DataResume
 from megalite.data.splits import TRAIN, VALID, Corpora, Split, data_folder
 from megalite.data.tokenizer.base import Tokenizer
@@ -172,7 +172,7 @@ def _short_names(prefixes: Sequence[str]) -> list[str]:
 
 def describe_data(
     config: Config, tokenizer: Tokenizer, vocab_size: int, resumed: RunMetadata | None, report: Report
-) -> None:
+) -> DataRecord:
     """Make the checks of `open_data`, and say what each corpus is to give. It writes nothing and builds no index."""
     if config.data.needs_eod:
         _ = tokenizer.eod  # raises if the tokenizer has none
@@ -195,6 +195,7 @@ def describe_data(
     for problem in footprint.problems(ranks_on_node=1):
         report(f"warning: on this machine, {problem}")  # the job's nodes may be larger
     resume.report_changes(report, user_dataset=False)
+    return resume.record(planned.plans)
 
 
 def build_indices(

@@ -43,6 +43,9 @@ class SampleStream:
     seed: int
     groups: tuple[int, ...]  # the epochs that Megatron would build
 
+    def overlaps(self, documents: range) -> bool:
+        return self.documents[0] < documents.stop and documents.start < self.documents[1]
+
     def epochs(self, start: int, stop: int) -> Iterator[Epochs]:
         """Yield the epochs that hold the samples [start, stop). After Megatron's they come in lots of 1, 2, 4, ..."""
         groups = self.groups

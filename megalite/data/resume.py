@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -192,7 +193,7 @@ class DataResume:
             descriptions = "; ".join(change.description for change in changes)
             raise UserError(
                 f"the data cannot carry on from the checkpoint without repeating text: {descriptions}. "
-                "Undo that, add --allow-data-repeats to go on with fresh epochs, or add --finetune to start a new run"
+                "Undo that, add --allow-data-repeats to go on with fresh epochs, or begin a new run with --branch-from"
             )
 
     def _flag_changes(self, resumed: RunMetadata, user_dataset: bool) -> list[str]:
@@ -211,6 +212,20 @@ class DataResume:
         if user_dataset and resumed.flags.get("seq_length", config.data.seq_length) != config.data.seq_length:
             changes.append(f"--seq-length was {resumed.flags['seq_length']}")
         return changes
+
+
+def corpora_read_by(run: RunMetadata, plan: DataPlan) -> list[str]:
+    """Return the corpora of a job's training plan that an earlier run has trained on."""
+    if not run.progress.consumed_train_samples:
+        return []
+    if not run.data:  # Megatron's flags tell only the paths
+        words = [*(run.flags.get("data_path") or ()), *(run.flags.get("train_data_path") or ())]
+        paths = {os.path.abspath(word) for word in words}
+        return [stream.prefix for stream in plan.streams if stream.prefix in paths]
+    read = defaultdict(list)
+    for old in DataRecord.from_json(run.data).plans[TRAIN].streams:
+        read[old.content].append(old)
+    return [new.prefix for new in plan.streams if any(old.overlaps(range(*new.documents)) for old in read[new.content])]
 
 
 def _consumed_at_end(config: Config, state: TrainState) -> tuple[int, int, int]:
@@ -314,7 +329,7 @@ def _new_stream_change(plan: DataPlan, corpus_slice: CorpusSlice, seq_length: in
             return DataChange("the content of {} changed", repeats=True)  # perhaps documents were only added
         return DataChange("added {}")
     documents = corpus_slice.documents
-    overlaps = any(old.documents[0] < documents.stop and documents.start < old.documents[1] for old in same_content)
+    overlaps = any(old.overlaps(documents) for old in same_content)
     latest = same_content[-1]
     if latest.seq_length != seq_length:
         return DataChange(f"--seq-length was {latest.seq_length} for {{}}", repeats=overlaps)

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from megalite.checkpoint.compatibility import check_stock_gpt
-from megalite.checkpoint.folder import TRACKER, checkpoint_path, find_checkpoint
+from megalite.checkpoint.folder import TRACKER, checkpoint_path
 from megalite.checkpoint.format import Checkpoint, RunMetadata
-from megalite.checkpoint.load import open_checkpoint
 from megalite.checkpoint.save import save_full_tensors
 from megalite.checkpoint.shards import plan_shards, write_safetensors
 from megalite.checkpoint.tokenizer import tokenizer_checksums
@@ -114,7 +113,7 @@ def _check_weights(weights: HFWeights, adapter: StateDictAdapter) -> None:
 
 
 def export_model(
-    load: Path,
+    open_source: Callable[[], Checkpoint],
     folder: Path,
     *,
     family_name: str | None,
@@ -126,10 +125,7 @@ def export_model(
 ) -> None:
     """Write a checkpoint as a folder that `transformers` loads. Without `choose_tokenizer`, it has no tokenizer."""
     check_output_folder("--to-hf", folder)
-    path = find_checkpoint(load)
-    if path is None:
-        raise UserError(f"--load {load} holds no checkpoint")
-    checkpoint = open_checkpoint(path)
+    checkpoint = open_source()
     run = checkpoint.run
     config = build(ModelConfig, run.flags)
     refuse(list(shape_mismatches(checkpoint.shapes, parameter_shapes(config, run.vocab_size), "the checkpoint's GPT")))
@@ -150,7 +146,7 @@ def export_model(
     adapter = StateDictAdapter(exported)
     del checkpoint  # and with it the pages that it has mapped
     with atomic_output_folder("--to-hf", folder, move_last=["config.json"]) as temporary:
-        _write_weights(path, temporary, adapter, getattr(torch, dtype_name), shard_bytes)
+        _write_weights(open_source, temporary, adapter, getattr(torch, dtype_name), shard_bytes)
         tokenizer.write(temporary)
         write_json(temporary / "config.json", hf_config)
     report(f"exported iteration {run.progress.iteration} to {folder}, as {family.architecture} in {dtype_name}")
@@ -179,14 +175,17 @@ def _trained_dtype(checkpoint: Checkpoint) -> str:
     return str(_read_weight(checkpoint, "decoder.final_layernorm.weight").dtype).removeprefix("torch.")
 
 
-def _write_weights(path: Path, folder: Path, adapter: StateDictAdapter, dtype: torch.dtype, shard_bytes: int) -> None:
+def _write_weights(
+    open_source: Callable[[], Checkpoint], folder: Path, adapter: StateDictAdapter, dtype: torch.dtype, shard_bytes: int
+) -> None:
     exported = [name for name, hf_names in adapter.hf_names.items() if hf_names]
     sizes = {name: math.prod(adapter.shapes[name]) * _dtype_of(name, dtype).itemsize for name in exported}
     shards = plan_shards(sizes, shard_bytes)
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = SAFETENSORS_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        write_safetensors(_convert_shard(path, names, adapter, dtype), folder / file)
+        # It is opened again for each shard, because what it has read stays mapped while it is open.
+        write_safetensors(_convert_shard(open_source(), names, adapter, dtype), folder / file)
         weight_map |= {hf_name: file for name in names for hf_name in adapter.hf_names[name]}
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
@@ -194,9 +193,8 @@ def _write_weights(path: Path, folder: Path, adapter: StateDictAdapter, dtype: t
 
 
 def _convert_shard(
-    path: Path, names: Sequence[str], adapter: StateDictAdapter, dtype: torch.dtype
+    checkpoint: Checkpoint, names: Sequence[str], adapter: StateDictAdapter, dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    checkpoint = open_checkpoint(path)  # again for each shard, because what it has read stays mapped while it is open
     config = build(ModelConfig, checkpoint.run.flags)
     hf_tensors = {}
     for name in names:

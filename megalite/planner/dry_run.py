@@ -21,7 +21,13 @@ from megalite.planner.predictor import Predictor
 from megalite.planner.report import describe_memory
 from megalite.streams import print_line
 from megalite.training.recipe import Recipe
-from megalite.training.restore import check_model, check_optimizer, check_remaining_schedule, check_save_folder
+from megalite.training.restore import (
+    check_model,
+    check_optimizer,
+    check_remaining_schedule,
+    check_rereading,
+    check_save_folder,
+)
 from megalite.training.startup import build_model, resolve_and_report
 
 
@@ -50,7 +56,8 @@ def dry_run(config: Config, recipe: Recipe) -> None:
         for note in config.data.notes_for_own_dataset():
             print_line(note)
     elif job.tokenizer:
-        describe_data(config, job.tokenizer, job.vocab_size, job.resumed, print_line)
+        record = describe_data(config, job.tokenizer, job.vocab_size, job.resumed, print_line)
+        check_rereading(job, record.to_json(), print_line)
     is_gpt = recipe == Recipe(dataset=recipe.dataset, update_rule=recipe.update_rule)
     for line in _describe_fit(job, None if is_gpt else units, script_rule_of):
         print_line(line)

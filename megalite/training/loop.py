@@ -69,6 +69,8 @@ def _run_steps(
     def announce(event: str) -> None:
         session.report(f"[{event}] datetime: {datetime.now():%Y-%m-%d %H:%M:%S}")
 
+    if config.checkpoint.save and session.job.branches_from_latest:
+        session.save()  # or a requeue before the first save might find a later checkpoint there
     announce("before the start of training step")
     while progress.iteration < last_iteration:
         profiler.before_step(progress.iteration + 1)
@@ -108,8 +110,7 @@ def _step(session: Session, metrics: Metrics, monitor: RequestMonitor, timers: T
     trainer = session.trainer
     progress = trainer.progress
     if progress.iteration + 1 in trainer.config.run.iterations_to_skip:
-        progress.iteration += 1
-        progress.consumed_train_samples += trainer.config.batch_sizes.at(progress.consumed_train_samples)
+        progress.advance(trainer.config.batch_sizes.at(progress.consumed_train_samples), trainer.config.data.seq_length)
         session.report(f"step {progress.iteration} is in --iterations-to-skip and was skipped")
         return frozenset()
     started = time.perf_counter()

@@ -94,7 +94,7 @@ class Metrics:
         trainer = self._trainer
         progress = trainer.progress
         good = [step for step in self._results if step.finite]
-        rates = trainer.scheduler.at(progress.scheduled_samples)  # of the next step
+        rates = trainer.rates
         remaining = timedelta(seconds=round(seconds * (self._last_iteration - progress.iteration)))
         fields = [
             f"iteration {progress.iteration:8d}/{self._last_iteration:8d}",
@@ -141,7 +141,7 @@ class Metrics:
         flags = self._flags
         values = {
             **(result.logged | {"grad-norm": result.grad_norm} if result.finite else {}),
-            "learning-rate": trainer.scheduler.at(trainer.progress.scheduled_samples).lr,
+            "learning-rate": trainer.rates.lr,
             "batch-size": result.samples,
             "loss-scale": None if flags.no_log_loss_scale_to_tensorboard else trainer.loss_scale,
             "world-size": self._config.world_size if flags.log_world_size_to_tensorboard else None,

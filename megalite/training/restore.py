@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from megalite.checkpoint.compatibility import changed_joined_samples, check_modifications, check_update_rules
 from megalite.checkpoint.folder import check_writable
@@ -14,7 +15,10 @@ from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.core.optimizer.param_groups import optimizer_states
 from megalite.core.train_state import TrainState
 from megalite.core.units import Objective
-from megalite.errors import Report, UserError
+from megalite.data.plan import DataRecord
+from megalite.data.resume import corpora_read_by
+from megalite.data.splits import TRAIN
+from megalite.errors import Report, UserError, some_of
 from megalite.training.schedule_check import RemainingSchedule, check_schedule
 from megalite.training.trainer import Trainer
 
@@ -40,9 +44,10 @@ def resumes_optimizer(job: ResolvedJob) -> bool:
     run = job.resumed
     if not (job.source and run) or job.config.run.skip_train:
         return False
-    # With --finetune, --no-load-optim applies to the pretrained checkpoint, and not to a requeued job's own.
+    # With --finetune or --branch-from, --no-load-optim applies to the base, and not to a requeued job's own checkpoint.
     flags = job.config.checkpoint
-    requeued = flags.finetune and run.origin == "megalite" and bool(run.flags.get("no_load_optim"))
+    has_base = flags.finetune or (flags.branch_from and not job.branches)
+    requeued = has_base and run.origin == "megalite" and bool(run.flags.get("no_load_optim"))
     return (requeued and _has_optimizer(job.source.checkpoint)) or not flags.no_load_optim
 
 
@@ -76,13 +81,34 @@ def check_remaining_schedule(job: ResolvedJob, report: Report) -> None:
     scheduler = scheduler_of(job)
     progress = job.resumed.progress if job.resumed else TrainState()
     earlier = None
+    cools_down = bool(job.config.schedule.cooldown_iters)
+    if cools_down:
+        report(
+            f"cool-down: from {scheduler.lr:.3e}, the rate after step {scheduler.cooldown_start:,}, "
+            f"to --min-lr {scheduler.min_lr:g}, with --lr-wsd-decay-style {scheduler.lr_wsd_decay_style}; "
+            "--lr and the flags of its warm-up and decay have no effect"
+        )
     if not (job.resumed and resumes_optimizer(job)):
         progress = dataclasses.replace(progress, scheduled_samples=0)
-    elif changes := LRScheduler.of(job.config).changes_from(job.resumed.schedule):
+    elif not cools_down and (changes := LRScheduler.of(job.config).changes_from(job.resumed.schedule)):
         earlier = dataclasses.replace(scheduler, **job.resumed.schedule)
-        winner = "flags'" if job.config.checkpoint.override_opt_param_scheduler else "checkpoint's"
+        winner = "flags'" if _follows_flags(job) else "checkpoint's"
         report(f"warning: the flags' schedule differs from the checkpoint's ({', '.join(changes)}); the {winner} holds")
-    check_schedule(RemainingSchedule(job.config, scheduler, progress, earlier), report)
+    check_schedule(RemainingSchedule(job.config, scheduler, progress, earlier, _follows_flags(job)), report)
+
+
+def check_rereading(job: ResolvedJob, record: dict[str, Any] | None, report: Report) -> None:
+    """Warn if a run that takes only the weights begins on corpora that they were trained on. `record` is the job's."""
+    if job.source is None or job.resumed or record is None or job.config.run.skip_train:
+        return
+    parent = job.source.checkpoint.run
+    prefixes = corpora_read_by(parent, DataRecord.from_json(record).plans[TRAIN])
+    if prefixes:
+        report(
+            f"warning: this run reads {some_of(prefixes)} from the start, but its weights have been trained on "
+            f"{parent.progress.consumed_train_samples:,} samples that include that data; "
+            "--branch-from goes on where they stopped"
+        )
 
 
 def check_model(
@@ -103,14 +129,50 @@ def check_model(
 def scheduler_of(job: ResolvedJob) -> LRScheduler:
     flags = job.config.checkpoint
     scheduler = LRScheduler.of(job.config)
+    if job.config.schedule.cooldown_iters:
+        return _cooldown_of(job, scheduler)
     stored = job.resumed.schedule if job.resumed and resumes_optimizer(job) else {}
     if flags.use_checkpoint_opt_param_scheduler:
         return dataclasses.replace(scheduler, **stored)
     changes = scheduler.changes_from(stored)
-    if changes and not flags.override_opt_param_scheduler:
+    if changes and not _follows_flags(job):
+        if stored.get("cooldown_iters"):
+            steps = stored["cooldown_iters"]
+            raise UserError(
+                f"the checkpoint is of a cool-down; give --cooldown-iters {steps} to go on with it, "
+                "or --override-opt_param-scheduler to follow the flags' schedule"
+            )
         raise UserError(
             f"the learning-rate schedule differs from the checkpoint's ({', '.join(changes)}); "
             "add --override-opt_param-scheduler or --use-checkpoint-opt_param-scheduler"
+        )
+    return scheduler
+
+
+def _follows_flags(job: ResolvedJob) -> bool:
+    flags = job.config.checkpoint
+    return flags.override_opt_param_scheduler or (job.branches and not flags.use_checkpoint_opt_param_scheduler)
+
+
+def _cooldown_of(job: ResolvedJob, of_flags: LRScheduler) -> LRScheduler:
+    run = job.resumed
+    steps = job.config.schedule.cooldown_iters
+    assert run and steps
+    earlier = dataclasses.replace(of_flags, **run.schedule)
+    start = job.config.train_iters - steps
+    scheduler = of_flags.cooldown(earlier, run.progress.scheduled_samples, start, steps)
+    if earlier.cooldown_iters and not job.branches:  # a requeue
+        scheduler = dataclasses.replace(scheduler, lr=earlier.lr, decoupled_lr=earlier.decoupled_lr)
+        changes = scheduler.changes_from(run.schedule)
+        if changes and not _follows_flags(job):
+            raise UserError(
+                f"the cool-down differs from the one that the checkpoint is in ({', '.join(changes)}); "
+                "add --override-opt_param-scheduler, or begin another with --branch-from"
+            )
+    if scheduler.lr <= scheduler.min_lr:
+        raise UserError(
+            f"--cooldown-iters: the learning rate after step {start:,} is {scheduler.lr:.3e}, which is not above "
+            f"--min-lr {scheduler.min_lr:g}; branch from another step, or lower --min-lr"
         )
     return scheduler
 
@@ -132,6 +194,7 @@ def load_or_initialize(trainer: Trainer, job: ResolvedJob, report: Report) -> No
     if job.resumed:  # the data position; data/resume.py has laid out the samples from there on
         progress.iteration = stored.iteration
         progress.consumed_train_samples = stored.consumed_train_samples
+        progress.consumed_train_tokens = job.resumed.consumed_tokens
         progress.consumed_valid_samples = stored.consumed_valid_samples
     elif unshared:  # as with another objective
         if not trainer.store.specs.keys() & source.shapes.keys():
@@ -149,3 +212,5 @@ def load_or_initialize(trainer: Trainer, job: ResolvedJob, report: Report) -> No
             progress.loss_scale = stored.loss_scale
     load_checkpoint(source, trainer.store, states, trainer.mpu.world, partial=not job.resumed)
     report(f"  successfully loaded checkpoint from {job.source.folder} at iteration {progress.iteration}")
+    if job.branches:
+        report(f"a new run branches from {source.path}")

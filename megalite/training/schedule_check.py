@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from megalite.config.job import Config
-from megalite.core.optimizer.lr_scheduler import LRScheduler
+from megalite.core.optimizer.lr_scheduler import LRScheduler, Rates
 from megalite.core.train_state import TrainState
 from megalite.errors import Report, UserError
 
@@ -18,6 +18,7 @@ class RemainingSchedule:
     scheduler: LRScheduler
     progress: TrainState
     earlier: LRScheduler | None = None  # the checkpoint's, if the run resumes one
+    follows_flags: bool = False  # even where they differ from the checkpoint's schedule
 
     @property
     def steps(self) -> range:
@@ -35,8 +36,11 @@ class RemainingSchedule:
     def final_samples(self) -> int:
         return self.samples_before(max(self.steps.stop, self.steps.start))
 
+    def rates(self, step: int) -> Rates:
+        return self.scheduler.at(self.samples_before(step), step - 1)
+
     def rate(self, step: int) -> float:
-        return self.scheduler.at(self.samples_before(step)).lr
+        return self.rates(step).lr
 
     def first_step_past(self, samples: float) -> int:
         """Return the first step that begins beyond that position, or else the step after the last."""
@@ -46,11 +50,16 @@ class RemainingSchedule:
     def peak_step(self) -> int:
         """The rate rises through the warm-up, and never after it."""
         after_warmup = self.first_step_past(self.scheduler.lr_warmup_samples)
-        return max((step for step in (after_warmup - 1, after_warmup) if step in self.steps), key=self.rate)
+        return max(
+            (step for step in (after_warmup - 1, after_warmup, self.steps.start) if step in self.steps), key=self.rate
+        )
 
     @property
     def decay_steps(self) -> range:
         """The steps whose samples lie in the decay."""
+        if self.scheduler.cooldown_iters:
+            last = self.scheduler.cooldown_start + self.scheduler.cooldown_iters
+            return range(self.steps.start, min(self.steps.stop, last + 1))
         start, end = self.scheduler.decay_span
         if start >= end or self.final_samples <= start:
             return range(0)
@@ -126,7 +135,7 @@ def check_final_rate(remaining: RemainingSchedule, report: Report) -> None:
 def _trains_nothing(remaining: RemainingSchedule) -> bool:
     """With --lr 0, it is --decoupled-lr that was meant to train, if anything was."""
     flags = remaining.config.schedule
-    rates = remaining.scheduler.at(remaining.samples_before(remaining.peak_step))
+    rates = remaining.rates(remaining.peak_step)
     if flags.lr > 0:
         return rates.lr == 0
     return bool(flags.decoupled_lr) and rates.lr == rates.decoupled_lr == 0
@@ -137,7 +146,7 @@ def _describe_jump(remaining: RemainingSchedule) -> str | None:
     if remaining.earlier is None:
         return None
     first = remaining.steps[0]
-    expected = remaining.earlier.at(remaining.samples_before(first)).lr
+    expected = remaining.earlier.at(remaining.samples_before(first), first - 1).lr
     if math.isclose(remaining.rate(first), expected, rel_tol=0.01):
         return None
     return (
@@ -169,6 +178,10 @@ def _describe_shortfall(remaining: RemainingSchedule) -> str | None:
 def _why_zero(remaining: RemainingSchedule) -> str:
     scheduler = remaining.scheduler
     position = remaining.progress.scheduled_samples
+    if scheduler.cooldown_iters:
+        return (
+            "the checkpoint's cool-down has ended; to follow the flags' schedule, give --override-opt_param-scheduler"
+        )
     if position < scheduler.lr_decay_samples:
         return "the warm-up starts there; train for more steps, or give --lr-warmup-init. --lr 0 asks for that rate"
     return (
@@ -187,7 +200,7 @@ def _flags_to_end_with_the_run(remaining: RemainingSchedule) -> str:
         words.append(_length_flag(config, "lr_wsd_decay", samples_left))
     if remaining.earlier and remaining.warms_up_again:
         words.append(_length_flag(config, "lr_warmup", int(remaining.earlier.lr_warmup_samples)))
-    if remaining.progress.scheduled_samples and not config.checkpoint.override_opt_param_scheduler:
+    if remaining.progress.scheduled_samples and not remaining.follows_flags:
         words.append("--override-opt_param-scheduler")
         if config.checkpoint.use_checkpoint_opt_param_scheduler:
             words.append("(in place of --use-checkpoint-opt_param-scheduler)")

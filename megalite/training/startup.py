@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import shlex
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from megalite.checkpoint.modifications import modifications, union
+from megalite.checkpoint.provenance import describe_software, resolved_flags, software
 from megalite.checkpoint.resume import ResolvedJob, ResumeSource, agree_on_resume_source, resolve_job
 from megalite.checkpoint.save import CheckpointSaver
 from megalite.cluster.device import device_name, device_notices
@@ -103,6 +105,7 @@ def _start_from(
         all_ranks_or_raise(mpu.world, lambda: check_fp8_support(mpu.device))
     user_datasets = partial(recipe.dataset, setup) if recipe.dataset else None
     data = open_data(config, mpu, job.tokenizer, job.vocab_size, user_datasets, job.resumed, report)
+    restore.check_rereading(job, data.record, report)
 
     if mpu.device.type == "cpu":
         keep_freed_memory()
@@ -144,6 +147,9 @@ def resolve_and_report(
     if config.flags_without_effect:
         report(f"flags with no effect here: {' '.join(config.flags_without_effect)}")
     job = resolve_job(config, source, report, own_data=recipe.dataset is not None, world=world)
+    if world is None or world.index == 0:
+        report(f"software: {describe_software(software())}")
+    report(f"resolved flags: {shlex.join(resolved_flags(job.config))}")
     for line in describe_fp8(job.config):
         report(line)
     if recipe == Recipe():

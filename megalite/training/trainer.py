@@ -16,7 +16,7 @@ from megalite.config.job import Config
 from megalite.core.comm import Group
 from megalite.core.kernels.backends import Kernels
 from megalite.core.mpu import MPU
-from megalite.core.optimizer.lr_scheduler import LRScheduler
+from megalite.core.optimizer.lr_scheduler import LRScheduler, Rates
 from megalite.core.optimizer.optimizer import Optimizer, clip_coefficient
 from megalite.core.optimizer.param_groups import ScriptRuleOf, param_groups
 from megalite.core.pipeline.executor import MessageType, PipelineExecutor
@@ -162,7 +162,7 @@ class Trainer:
         else:
             grad_scale = clip_coefficient(result.grad_norm, config.clip_grad) / self.loss_scale
             with self.mpu.timer.range("optimizer"):
-                self.optimizer.step(progress.updates + 1, self.scheduler.at(progress.scheduled_samples), grad_scale)
+                self.optimizer.step(progress.updates + 1, self.rates, grad_scale)
             for module in self._local_stats_modules:
                 module.update_from_stats(result.stats[module])
             progress.updates += 1
@@ -214,8 +214,7 @@ class Trainer:
             progress.loss_scale = progress.loss_scale.after_good_step(config)
         elif progress.loss_scale:
             progress.loss_scale = progress.loss_scale.after_overflow(config)
-        progress.iteration += 1
-        progress.consumed_train_samples += result.samples
+        progress.advance(result.samples, self.config.data.seq_length)
 
     def evaluate(self, batches: Iterable[Sequence[Microbatch]]) -> dict[str, float]:
         """Return mean losses, in which each batch weighs as much as it has counted tokens."""
@@ -226,6 +225,11 @@ class Trainer:
         count, *sums = self.mpu.world.all_reduce(torch.stack(rows).sum(0)).wait().tolist()
         tokens = (count / self.mpu.world.size) or 1  # every rank had the whole count
         return {name: total / tokens for name, total in zip(self._loss_names, sums, strict=True)}
+
+    @property
+    def rates(self) -> Rates:
+        """Those of the next update."""
+        return self.scheduler.at(self.progress.scheduled_samples, self.progress.iteration)
 
     @property
     def loss_scale(self) -> float:

@@ -59,7 +59,7 @@ def prepare(config: Config, recipe: Recipe, *, may_change_layout: bool) -> tuple
         eval_iters=0,
         cyclic_layout=(config.data_parallel_size, config.run.micro_batch_size),  # one sample order for both sides
         save=scratch,
-        **dict.fromkeys(("load", "pretrained_checkpoint", "ckpt_step"), None),
+        **dict.fromkeys(("load", "pretrained_checkpoint", "branch_from", "ckpt_step", "cooldown_iters"), None),
         **dict.fromkeys(("exit_on_missing_checkpoint", "skip_train", "finetune"), False),
         **dict.fromkeys(("no_save_optim", "no_load_optim"), False),
     )

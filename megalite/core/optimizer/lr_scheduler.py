@@ -1,4 +1,7 @@
-"""Learning-rate and weight-decay schedules, as in Megatron's OptimizerParamScheduler: functions of samples seen."""
+"""Learning-rate and weight-decay schedules, as in Megatron's OptimizerParamScheduler: functions of samples seen.
+
+The cool-down of --cooldown-iters is a function of the step, so that no batch size or skipped step moves its end.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -42,6 +45,8 @@ class LRScheduler:
     end_weight_decay: float
     weight_decay_incr_samples: int
     weight_decay_incr_style: str
+    cooldown_iters: int = 0
+    cooldown_start: int = 0  # the iteration at which it began, with the rates `lr` and `decoupled_lr`
 
     @classmethod
     def of(cls, config: Config) -> "LRScheduler":
@@ -49,7 +54,7 @@ class LRScheduler:
         batch = config.global_batch_size
         decay = flags.lr_decay_samples or (flags.lr_decay_iters or 0) * batch or config.train_samples
         warmup = flags.lr_warmup_samples or flags.lr_warmup_iters * batch or (flags.lr_warmup_fraction or 0) * decay
-        if warmup >= decay:
+        if warmup >= decay and not flags.cooldown_iters:
             raise UserError(
                 f"the warm-up of {warmup:.0f} samples must end before the decay does, at {decay}; "
                 "lower --lr-warmup-iters or raise --lr-decay-iters (or their -samples forms)"
@@ -73,6 +78,23 @@ class LRScheduler:
             weight_decay_incr_style=optimizer.weight_decay_incr_style,
         )
 
+    def cooldown(self, earlier: "LRScheduler", samples: int, iteration: int, steps: int) -> "LRScheduler":
+        """Return a decay to this schedule's floor, in its WSD shape, from the rates of `earlier` at that point."""
+        rates = earlier.at(samples, iteration)
+        return replace(
+            self,
+            lr=rates.lr,
+            decoupled_lr=None if earlier.decoupled_lr is None else rates.decoupled_lr,
+            lr_decay_style="constant",
+            lr_warmup_init=0.0,
+            lr_warmup_samples=0,
+            lr_decay_samples=0,
+            lr_wsd_decay_samples=0,
+            weight_decay_incr_samples=earlier.weight_decay_incr_samples,
+            cooldown_iters=steps,
+            cooldown_start=iteration,
+        )
+
     @property
     def decay_span(self) -> tuple[float, int]:
         """The samples at which the rate starts and stops falling."""
@@ -83,17 +105,18 @@ class LRScheduler:
             return end, end
         return self.lr_warmup_samples, end
 
-    def at(self, samples: int) -> Rates:
+    def at(self, samples: int, iteration: int = 0) -> Rates:
+        """Return the rates of the step that follows that many scheduled samples and that many steps."""
         decoupled = self
         if self.decoupled_lr is not None:
             floor = self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
             decoupled = replace(self, lr=self.decoupled_lr, min_lr=floor)
-        return Rates(self._lr(samples), decoupled._lr(samples), self._weight_decay(samples))
+        return Rates(self._lr(samples, iteration), decoupled._lr(samples, iteration), self._weight_decay(samples))
 
     def changes_from(self, stored: Mapping[str, Any]) -> list[str]:
         """Describe the fields that differ from a checkpoint's and have an effect."""
         unused = {"weight_decay_incr_samples"} if self.weight_decay_incr_style == "constant" else set()
-        if self.lr_decay_style != "WSD":
+        if self.lr_decay_style != "WSD" and not self.cooldown_iters:
             unused |= {"lr_wsd_decay_samples", "lr_wsd_decay_style"}
         given = {name: getattr(self, name) for name in stored if name not in unused}
         return [f"{flag_name(name)} {stored[name]} -> {now}" for name, now in given.items() if stored[name] != now]
@@ -104,7 +127,10 @@ class LRScheduler:
         left = _SHAPES[self.weight_decay_incr_style](samples / self.weight_decay_incr_samples)
         return self.end_weight_decay + left * (self.start_weight_decay - self.end_weight_decay)
 
-    def _lr(self, samples: int) -> float:
+    def _lr(self, samples: int, iteration: int) -> float:
+        if self.cooldown_iters:
+            done = min(max(iteration - self.cooldown_start, 0) / self.cooldown_iters, 1)
+            return self.min_lr + _SHAPES[self.lr_wsd_decay_style](done) * (self.lr - self.min_lr)
         warmup = self.lr_warmup_samples
         end = self.lr_decay_samples
         style = self.lr_decay_style
