@@ -18,6 +18,7 @@ from megalite.config.model import ModelConfig
 from megalite.config.parallel import ComputeConfig, ParallelConfig
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
+from megalite.core.optimizer.update_rules import FROZEN
 from megalite.core.units import Context
 from megalite.core.zero.store import ParameterStore
 from megalite.data.tokenizer import build_tokenizer
@@ -34,7 +35,9 @@ class LanguageModel:
         self._gpt = build_gpt(setup)
         self._objective = NextTokenLoss(setup, self._gpt)
         units = [*self._gpt.units, self._objective]
-        self.store = ParameterStore([units], setup.mpu, setup.kernels.dtype, ParallelConfig())
+        self.store = ParameterStore(
+            [units], setup.mpu, setup.kernels.dtype, ParallelConfig(), param_group_of=lambda spec: FROZEN
+        )
 
     @torch.no_grad()
     def logits(

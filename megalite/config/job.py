@@ -14,6 +14,7 @@ from megalite.config.data import DataConfig, TokenizerConfig
 from megalite.config.flags import freeze
 from megalite.config.model import ModelConfig
 from megalite.config.parallel import ComputeConfig, ParallelConfig
+from megalite.config.param_patterns import ParamPatternConfig
 from megalite.config.pipeline import Pipeline, PipelineConfig
 from megalite.config.training import (
     CheckpointConfig,
@@ -33,6 +34,7 @@ class Config:
     model: ModelConfig
     run: RunConfig
     optimizer: OptimizerConfig
+    params: ParamPatternConfig
     schedule: ScheduleConfig
     parallel: ParallelConfig
     pipeline: PipelineConfig

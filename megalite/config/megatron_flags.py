@@ -246,8 +246,12 @@ def _model_differences(config: Config) -> Iterator[str]:
     if "--use-transformer-engine-op-fuser" in config.megatron_flags and model.activation == "gelu":
         yield "GELU stays exact, where --use-transformer-engine-op-fuser makes it the tanh approximation"
     decays = config.optimizer.weight_decay or config.optimizer.weight_decay_incr_style != "constant"
-    if model.embedding_init_method_std is not None and decays:
-        yield "the embeddings have weight decay, which --embedding-init-method-std turns off in Megatron 0.14 and 0.15"
+    embeddings_decay = decays and config.params.settings("embedding.word_embeddings.weight").weight_decay is None
+    if model.embedding_init_method_std is not None and embeddings_decay:
+        yield (
+            "the embeddings have weight decay, which --embedding-init-method-std turns off in Megatron 0.14 and 0.15; "
+            "--no-weight-decay-params 'embedding.*' does that"
+        )
 
 
 def _router_loss_differences(config: Config) -> Iterator[str]:

@@ -58,6 +58,7 @@ class ParamSpec:
     std: float = 0.0
     values: Tensor | None = None  # or else are these, of the full shape
     weight_decay: bool | None = None  # by default, matrices and embeddings have it
+    frozen: bool = False  # also set for a parameter whose `requires_grad` is off
     row_split: tuple[int, ...] = ()  # of fused QKV: the rows of each matrix in one query group, for a `MatrixRule`
     name: str = ""  # set from its first place in the model; it seeds the initial values and is the checkpoint's key
 
@@ -155,7 +156,8 @@ def find_params(roots: Sequence[tuple[str, nn.Module]]) -> list[list[ParamSite]]
                 if declared and parameter.is_meta and parameter._version:
                     raise UserError(f"{name} has no values yet to change; {HOW_TO_INITIALIZE}")
                 if parameter not in specs:
-                    specs[parameter] = replace(declared or _replicated_spec(name, parameter), name=name)
+                    spec = declared or _replicated_spec(name, parameter)
+                    specs[parameter] = replace(spec, name=name, frozen=spec.frozen or not parameter.requires_grad)
                 spec = specs[parameter]
                 if declared and not _sharded_alike(declared, spec):
                     raise UserError(f"{name} cannot be tied to {spec.name}, which is shaped or sharded differently")

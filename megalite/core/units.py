@@ -29,6 +29,9 @@ class GradientSink(Protocol):
     def delays_wgrad(self) -> bool:
         """Whether wgrads are now left for a later W action. Until then, nothing that they read may change."""
 
+    def is_frozen(self, weight: Tensor) -> bool:
+        """Whether it has no `main_grad`. It still requires grad, so that frozen layers run the same kernels."""
+
     def accumulate_wgrad(self, weight: Tensor, wgrad_fn: WgradFn) -> None: ...
 
     def postpone_wgrad(self, weight: Tensor, wgrad_fn: WgradFn) -> None:
@@ -225,10 +228,21 @@ def unit_specs(sites_of: Mapping[Unit, Sequence[ParamSite]]) -> dict[Unit, list[
     return {unit: list(dict.fromkeys(site.spec for site in sites)) for unit, sites in sites_of.items()}
 
 
+def all_specs(units: Sequence[Unit]) -> list[ParamSpec]:
+    """Return each parameter of the whole model once, in the model's order."""
+    return list(dict.fromkeys(site.spec for sites in unit_params(units).values() for site in sites))
+
+
+def needs_wgrad(weight: Tensor, sink: GradientSink | None) -> bool:
+    return sink is None or not sink.is_frozen(weight)
+
+
 def weight_gradient(
     weight: Tensor, wgrad_fn: WgradFn, sink: GradientSink | None, *, postpone: bool = False
 ) -> Tensor | None:
     """Hand a wgrad to the sink or, without one, compute it for autograd to return."""
+    if not needs_wgrad(weight, sink):
+        return None
     if sink is not None:
         hand_over = sink.postpone_wgrad if postpone else sink.accumulate_wgrad
         hand_over(weight, wgrad_fn)

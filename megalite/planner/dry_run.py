@@ -10,10 +10,10 @@ from megalite.checkpoint.resume import ResolvedJob, find_resume_source
 from megalite.config.job import Config
 from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
-from megalite.core.optimizer.param_groups import ScriptRuleOf, script_rule_names
+from megalite.core.optimizer.param_groups import ScriptRuleOf, check_param_patterns, script_rule_names
 from megalite.core.pipeline.partition import describe_stages, make_stages
-from megalite.core.sharding import ParamSpec, count_parameters
-from megalite.core.units import Unit, unit_params
+from megalite.core.sharding import count_parameters
+from megalite.core.units import Unit, all_specs
 from megalite.data.builder import describe_data
 from megalite.model.setup import Setup
 from megalite.planner.hardware import GIB, Cluster
@@ -46,8 +46,9 @@ def dry_run(config: Config, recipe: Recipe) -> None:
         on_last_rank = build_model(_setup(job, rank=config.world_size - 1), recipe, config.run.seed)
         changes = union([changes, modifications(*on_last_rank)])
     units = [*model.units, objective]
+    check_param_patterns(config, all_specs(units), print_line)
     script_rule_of = recipe.script_rules(setup)
-    rules = script_rule_names(_specs(units), script_rule_of)
+    rules = script_rule_names(all_specs(units), script_rule_of)
     check_model(job, changes, rules, objective, print_line)
 
     for line in _describe_job(job, units):
@@ -71,10 +72,6 @@ def _setup(job: ResolvedJob, rank: int) -> Setup:
     return Setup(config, mpu, job.tokenizer, job.vocab_size)
 
 
-def _specs(units: Sequence[Unit]) -> set[ParamSpec]:
-    return {site.spec for sites in unit_params(units).values() for site in sites}
-
-
 def _describe_job(job: ResolvedJob, units: Sequence[Unit]) -> Iterator[str]:
     config = job.config
     seq_length = config.data.seq_length
@@ -82,7 +79,7 @@ def _describe_job(job: ResolvedJob, units: Sequence[Unit]) -> Iterator[str]:
     yield f"layout: {layout_of(config)} on {config.world_size:,} ranks, ZeRO stage {config.parallel.sharding_stage}"
     if config.parallel.pipeline_model_parallel_size > 1:
         yield describe_stages(config, stages)
-    yield f"model: {count_parameters(_specs(units)):,} parameters in {config.compute.precision}"
+    yield f"model: {count_parameters(all_specs(units)):,} parameters in {config.compute.precision}"
     yield (
         f"batch: {config.global_batch_size:,} samples = {config.run.micro_batch_size} in a microbatch x "
         f"{config.microbatches} microbatches x {config.data_parallel_size} DP ranks = "

@@ -13,6 +13,7 @@ from torch import Tensor
 from megalite.config.job import Config
 from megalite.config.layer_spec import LayerSpec, MoESpec
 from megalite.config.parallel import ComputeConfig, ParallelConfig
+from megalite.config.param_patterns import ParamSettings
 from megalite.core.kernels.fp8 import Fp8Gemm
 from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
@@ -86,6 +87,7 @@ class ModelTrace:
 class _LayerKind(NamedTuple):
     spec: LayerSpec
     fp8: bool
+    params: tuple[ParamSettings, ...]  # of its parameters, where flags choose some by name
 
 
 def trace_gpt(config: Config, mpu: MeteredMPU, kernels: MeteredKernels, vocab_size: int) -> ModelTrace:
@@ -93,11 +95,12 @@ def trace_gpt(config: Config, mpu: MeteredMPU, kernels: MeteredKernels, vocab_si
     meter = mpu.meter
     layer_specs = config.model.layer_specs
     fp8_layers = config.compute.fp8_layers(len(layer_specs)) if kernels.fp8_gemm else ()
-    kinds = [_LayerKind(spec, fp8=number in fp8_layers) for number, spec in enumerate(layer_specs)]
-    first_layer_of = {kind: kinds.index(kind) for kind in kinds}
     with meter:
         setup = ModelSetup(config.model, config.compute, mpu, vocab_size=vocab_size, seq_length=config.data.seq_length)
         setup.kernels = kernels
+        settings = _layer_settings(config, setup)
+        kinds = [_LayerKind(spec, number in fp8_layers, settings[number]) for number, spec in enumerate(layer_specs)]
+        first_layer_of = {kind: kinds.index(kind) for kind in kinds}
         gpt = build_gpt(setup, first_layer_of.values())
         objective = NextTokenLoss(setup, gpt)
         units = [*gpt.units, objective]
@@ -139,6 +142,14 @@ def trace_gpt(config: Config, mpu: MeteredMPU, kernels: MeteredKernels, vocab_si
     embedding, *after_blocks = (trace for trace in traces if not trace.unit.is_layer)
     in_order = [embedding, *(block_of[kind] for kind in kinds), *after_blocks]
     return ModelTrace(in_order, hidden_bytes, bytes_of(list(batch.values())), context_bytes)
+
+
+def _layer_settings(config: Config, setup: ModelSetup) -> list[tuple[ParamSettings, ...]]:
+    if not any(config.params.patterns().values()):
+        return [()] * config.model.num_layers
+    specs_of = unit_specs(unit_params(build_gpt(setup).units))
+    layers = [specs for unit, specs in specs_of.items() if unit.is_layer]
+    return [tuple(config.params.settings(spec.name) for spec in specs) for specs in layers]
 
 
 def _use_fp8(block: Unit, kernels: MeteredKernels) -> None:
@@ -328,6 +339,10 @@ class BucketTracer:
             update = max(moved * cluster.gpus_per_node / HOST_MEMORY_RATE, grads.shard.nbytes / cluster.host_rate)
         else:
             update = cluster.kernel(moved) + cluster.kernel(grads.resident.nbytes)
+        if bucket.param_group.frozen:
+            update = full_grad_bytes = 0
+            reduce_scatter = all_reduce = CommCost()
+            all_gather = all_gather if params.reshard_after_use else CommCost()
         return BucketTrace(
             weights=usage.net_bytes - grads.resident.nbytes - optimizer_bytes - pinned_bytes,
             gradients=grads.resident.nbytes,

@@ -59,10 +59,8 @@ def _has_optimizer(checkpoint: Checkpoint) -> bool:
 
 def _fits_optimizer(checkpoint: Checkpoint, flags: OptimizerConfig) -> bool:
     run = checkpoint.run
-    if run.origin == "megalite" and run.flags.get("optimizer", "adam") != flags.optimizer:
-        return False
-    if run.update_rules:  # `check_model` compares them
-        return _has_optimizer(checkpoint)
+    if run.origin == "megalite":  # which states it has depends on what was frozen, and on a script's rules
+        return run.flags.get("optimizer", "adam") == flags.optimizer and _has_optimizer(checkpoint)
     return set(optimizer_states(flags)) <= set(checkpoint.states)
 
 

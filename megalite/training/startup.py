@@ -25,11 +25,11 @@ from megalite.core.kernels.attention_choice import attention_kinds
 from megalite.core.kernels.backends import Kernels, keep_freed_memory
 from megalite.core.kernels.fp8 import check_fp8_support
 from megalite.core.mpu import MPU
-from megalite.core.optimizer.param_groups import script_rule_names
+from megalite.core.optimizer.param_groups import check_param_patterns, script_rule_names
 from megalite.core.pipeline.partition import describe_stages
 from megalite.core.sharding import count_parameters
 from megalite.core.tensor_parallel.norm import Norm
-from megalite.core.units import Model, Objective, Unit
+from megalite.core.units import Model, Objective, Unit, all_specs
 from megalite.data.dataloader import JobData, open_data
 from megalite.errors import CorruptCheckpointError, Report, UserError, some_of
 from megalite.model.attention import DotProductAttention
@@ -112,6 +112,7 @@ def _start_from(
     kernels = setup.kernels
     model, objective = build_model(setup, recipe, config.run.seed)
     local_changes = modifications(model, objective)
+    check_param_patterns(config, all_specs([*model.units, objective]), report)
     script_rule_of = recipe.script_rules(setup)
     trainer = Trainer(config, mpu, kernels, model, objective, scheduler, script_rule_of)
     changes = union(mpu.world.gather_json(local_changes))

@@ -121,18 +121,22 @@ class Trainer:
         self.progress = TrainState(loss_scale=LossScale.initial(config.optimizer) if dynamic_scale else None)
 
         delay_wgrad = config.pipeline_shape.splits_backward
-        local_stages = {
-            number: Stage(units, self.store, config.compute, delay_wgrad=delay_wgrad)
-            for number, units in enumerate(self.stages)
-            if stage_ranks[number] == mpu.pp.index
-        }
+        frozen_prefix = len(self.store.frozen_prefix())
+        local_stages = {}
+        for number, units in enumerate(self.stages):
+            if stage_ranks[number] == mpu.pp.index:
+                forward_only = max(frozen_prefix - sum(map(len, self.stages[:number])), 0)
+                stage = Stage(units, self.store, config.compute, delay_wgrad=delay_wgrad, forward_only=forward_only)
+                local_stages[number] = stage
         self._executor = PipelineExecutor(
             local_stages, len(self.stages), self.store.param_gatherer, mpu, self._message_types()
         )
         self._program = functools.cache(self._build_program)
         self._executor.warm_up_p2p(self._program(microbatches=1, training=True))
         self._stats_modules = _stats_modules(self.units)
-        self._local_stats_modules = _stats_modules(self.store.units)
+        self._updated_stats_modules = [
+            module for module in _stats_modules(self.store.units) if not self.store.has_frozen_statistic(module)
+        ]
         self._loss_names = list(dict.fromkeys(name for unit in self.units for name in loss_names(unit)))
         self._needs_compile_warm_up = mpu.pp.size > 1 and not config.compute.no_compile
 
@@ -163,7 +167,7 @@ class Trainer:
             grad_scale = clip_coefficient(result.grad_norm, config.clip_grad) / self.loss_scale
             with self.mpu.timer.range("optimizer"):
                 self.optimizer.step(progress.updates + 1, self.rates, grad_scale)
-            for module in self._local_stats_modules:
+            for module in self._updated_stats_modules:
                 module.update_from_stats(result.stats[module])
             progress.updates += 1
             progress.scheduled_samples += result.samples

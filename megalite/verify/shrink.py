@@ -40,6 +40,8 @@ def prepare(config: Config, recipe: Recipe, *, may_change_layout: bool) -> tuple
         full_size = config
         config = _smaller_model(config, keep_samples=recipe.dataset is not None)
         notes.append(f"The job is shrunk: {_describe_changes(full_size, config)}.")
+        if any(config.params.patterns().values()):
+            notes.append("Name patterns choose among the layers that are left; --dry-run checks that each one matches.")
         if recipe.dataset is None:
             eod = SMALL_VOCABULARY - 1  # NullTokenizer adds this id to --vocab-size
             config = config.with_flags(tokenizer_type="NullTokenizer", vocab_size=eod, null_tokenizer_eod_id=None)

@@ -482,21 +482,36 @@ class ReferenceGPT:
         self.other_losses = {name: torch.cat(each).mean() for name, each in terms.items()}
         return self.other_losses.pop("lm loss")
 
+    def is_frozen(self, name):
+        return False
+
+    def decays(self, name, is_matrix):
+        return is_matrix
+
+    def lr_scale(self, name):
+        return 1
+
     def make_optimizers(self):
         f, groups = self.flags, []
         for_muon = {n: w for n, w in self.weights.items() if f.optimizer == "muon" and reference_muon.takes(n, w)}
-        self.muon = reference_muon.ReferenceMuon(for_muon, f)
+        for_muon = {name: weight for name, weight in for_muon.items() if not self.is_frozen(name)}
+        self.muon = reference_muon.ReferenceMuon(for_muon, f, self.lr_scale)
         for name, weight in self.weights.items():
             is_matrix = weight.dim() > 1 and not name.endswith(".bias")
             is_table = "word_embeddings" in name or "output_layer" in name
             is_hidden = is_matrix and not is_table and "position_embeddings" not in name
-            group = {"params": [weight], "weight_decay": f.weight_decay if is_matrix else 0.0, "lr": f.lr}
+            group = {
+                "params": [weight],
+                "weight_decay": f.weight_decay if self.decays(name, is_matrix) else 0.0,
+                "lr": f.lr,
+            }
             if is_table and f.decoupled_lr:
                 group["lr"] = f.decoupled_lr
             elif f.optimizer == "sgd" and not is_hidden:
                 group["lr"] = f.lr * f.width_mult
             elif f.optimizer != "sgd" and is_hidden:
                 group |= {"lr": f.lr / f.width_mult, "eps": f.adam_eps / f.width_mult}
+            group["lr"] *= self.lr_scale(name)
             groups += [] if name in for_muon else [group]
         if f.optimizer == "sgd":
             self.optimizer = torch.optim.SGD(groups, f.lr, f.sgd_momentum)
@@ -517,9 +532,10 @@ class ReferenceGPT:
             )
             self.figures[name] = other.item()
         (loss + others).backward()
-        for weight in self.weights.values():
+        for name, weight in self.weights.items():
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        gradients = {name: weight.grad.clone() for name, weight in self.weights.items()}
+            weight.grad = None if self.is_frozen(name) else weight.grad
+        gradients = {name: weight.grad.clone() for name, weight in self.weights.items() if weight.grad is not None}
         norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), f.clip_grad or math.inf)
         self.optimizer.step()
         if self.muon:
@@ -529,6 +545,8 @@ class ReferenceGPT:
             for state in self.optimizer.state.values() if f.optimizer != "sgd" and dtype == "bf16" else ():
                 state[name].copy_(dithered(state[name], int(state["step"])) if beta > 0.99 else state[name].bfloat16())
         for name in self.routed if f.moe_router_enable_expert_bias else ():
+            if self.is_frozen(f"{name}.router.expert_bias"):
+                continue
             load = self.load(name)
             self.weights[f"{name}.router.expert_bias"].data += (
                 f.moe_router_bias_update_rate * (load.mean() - load).sign()

@@ -49,8 +49,8 @@ def row_sets(name, weight, flags):
 
 
 class ReferenceMuon:
-    def __init__(self, weights, flags):
-        self.weights, self.flags = weights, flags
+    def __init__(self, weights, flags, lr_scale):
+        self.weights, self.flags, self.lr_scale = weights, flags, lr_scale
         self.momenta = {name: torch.zeros_like(weight) for name, weight in weights.items()}
 
     @torch.no_grad()
@@ -63,4 +63,4 @@ class ReferenceMuon:
             update = update.flatten(0, -2).clone()
             for rows in row_sets(name, weight, f):
                 update[rows] = orthogonalized(update[rows], f)
-            weight -= f.lr * (f.weight_decay * weight + update.view(weight.shape))
+            weight -= f.lr * self.lr_scale(name) * (f.weight_decay * weight + update.view(weight.shape))

@@ -31,7 +31,7 @@ class Optimizer:
         self._kernels = kernels
         self._narrow_update = NarrowUpdate(kernels)
         self._matrix_buckets: dict[MatrixRule, list[Bucket]] = defaultdict(list)
-        for bucket in store.buckets:
+        for bucket in store.trained_buckets:
             if isinstance(bucket.param_group.rule, MatrixRule):
                 self._matrix_buckets[bucket.param_group.rule].append(bucket)
         self._exchanges = {rule: MatrixExchange(rule, buckets, mpu) for rule, buckets in self._matrix_buckets.items()}
@@ -39,10 +39,10 @@ class Optimizer:
     @property
     def is_compiled(self) -> bool:
         """Whether a compiled kernel updates any of this rank's buckets."""
-        return any(map(self._narrow_update.compiled_rule, self.store.buckets))
+        return any(map(self._narrow_update.compiled_rule, self.store.trained_buckets))
 
     def local_grad_squares(self) -> Tensor:
-        grads = [bucket.owned_part(bucket.grads.shard) for bucket in self.store.buckets]
+        grads = [bucket.owned_part(bucket.grads.shard) for bucket in self.store.trained_buckets]
         if self._kernels.device.type == "cpu" or not grads:
             return self._sum(map(_sum_of_squares, grads))
         # A GPU sums in a tree, which keeps its digits. So a bucket takes one launch.
@@ -58,7 +58,7 @@ class Optimizer:
     def step(self, number: int, rates: Rates, grad_scale: float) -> None:
         """Make update `number`, counted from 1, with the gradients times `grad_scale`."""
         self.store.synchronize()
-        settings_of = {bucket: _settings(bucket, number, rates, grad_scale) for bucket in self.store.buckets}
+        settings_of = {bucket: _settings(bucket, number, rates, grad_scale) for bucket in self.store.trained_buckets}
         for rule, buckets in self._matrix_buckets.items():
             self._transform_grads(rule, buckets, settings_of)
             settings_of |= {bucket: settings_of[bucket]._replace(grad_scale=1.0) for bucket in buckets}
@@ -66,11 +66,11 @@ class Optimizer:
         # While the host updates one bucket, later gradients come down, earlier weights go up and the device updates.
         downloads = {}
         device_batches: dict[object, list[Bucket]] = defaultdict(list)
-        for bucket in self.store.buckets:
+        for bucket in self.store.trained_buckets:
             if bucket.policy.offload_optimizer:
                 downloads[bucket] = bucket.grads.start_download()
         # The largest comes first, because a compiled kernel is tuned for the size of its first call.
-        for bucket in sorted(self.store.buckets, key=lambda bucket: -len(bucket.shard_range)):
+        for bucket in sorted(self.store.trained_buckets, key=lambda bucket: -len(bucket.shard_range)):
             if not bucket.policy.offload_optimizer:
                 dtypes = tuple(flat.dtype for flat in (bucket.grads.shard, *bucket.state.values()))
                 device_batches[bucket.param_group.rule, settings_of[bucket], dtypes].append(bucket)

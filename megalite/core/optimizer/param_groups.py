@@ -1,15 +1,17 @@
 """Parameter groups: which update rule, learning rate and weight decay a parameter gets."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import replace
 
+from megalite.config.flags import refuse
 from megalite.config.job import Config
 from megalite.config.training import OptimizerConfig
 from megalite.core.optimizer.muon import Muon
-from megalite.core.optimizer.update_rules import SGD, AdamW, MatrixRule, ParamGroup, UpdateRule
-from megalite.core.sharding import ParamSpec
-from megalite.errors import UserError
+from megalite.core.optimizer.update_rules import FROZEN, SGD, AdamW, MatrixRule, ParamGroup, UpdateRule
+from megalite.core.sharding import ParamSpec, count_parameters
+from megalite.errors import Report, UserError, some_of
 
 ParamGroupOf = Callable[[ParamSpec], ParamGroup]
 ScriptRuleOf = Callable[[ParamSpec], UpdateRule | None]  # a script's rule for a parameter, or None for the flags'
@@ -22,7 +24,13 @@ def param_groups(config: Config, script_rule_of: ScriptRuleOf | None = None) -> 
 
     @functools.cache
     def group_of(spec: ParamSpec) -> ParamGroup:
+        settings = config.params.settings(spec.name)
+        if settings.frozen or spec.frozen or config.run.skip_train:
+            return replace(FROZEN, precision_aware=config.optimizer.use_precision_aware_optimizer)
         group = _param_group(config, spec)
+        group = replace(group, lr_scale=group.lr_scale * settings.lr_scale)
+        if settings.weight_decay is not None and spec.kind != "statistic":
+            group = replace(group, weight_decay=settings.weight_decay)
         rule = _script_rule(spec, script_rule_of)
         if rule is None:
             return group
@@ -30,6 +38,32 @@ def param_groups(config: Config, script_rule_of: ScriptRuleOf | None = None) -> 
         return replace(group, rule=rule, bf16_states=(), dithered_states=())
 
     return group_of
+
+
+def check_param_patterns(config: Config, specs: Collection[ParamSpec], report: Report) -> None:
+    """Refuse a pattern that matches nothing, and say what the others match. `specs` are the whole model's."""
+    if config.run.skip_train:
+        return
+    if not config.verify.verify_layout:  # which may have taken layers away
+        refuse(list(config.params.unmatched([spec.name for spec in specs])))
+    chosen = defaultdict(list)
+    for spec in specs:
+        settings = config.params.settings(spec.name)
+        if settings.frozen or spec.frozen:
+            chosen["frozen"].append(spec)
+            continue
+        if settings.weight_decay is not None:
+            chosen["with weight decay" if settings.weight_decay else "without weight decay"].append(spec)
+        if settings.lr_scale != 1:
+            chosen[f"at {settings.lr_scale:g} times the learning rate"].append(spec)
+    if chosen and len(chosen.get("frozen", ())) == len(specs):
+        advice = (
+            "--verify-full-size keeps every layer" if config.verify.verify_layout else "--skip-train only evaluates"
+        )
+        raise UserError(f"every parameter is frozen; {advice}")
+    for setting, matched in chosen.items():
+        names = some_of([spec.name for spec in matched])
+        report(f"{setting}: {count_parameters(matched):,} parameters, in {names}")
 
 
 def script_rule_names(specs: Iterable[ParamSpec], script_rule_of: ScriptRuleOf | None) -> dict[str, str]:

@@ -96,12 +96,14 @@ class ParamGroup:
     weight_decay: bool
     decoupled_lr: bool  # whether --decoupled-lr applies
     lr_scale: float = 1.0
+    frozen: bool = False  # then it has no gradient and no optimizer state, and is never updated
     precision_aware: bool = False  # whether a bf16 weight serves as the high half of its master weight
     bf16_states: tuple[str, ...] = ()  # the rule's states that are kept in bf16 between steps
     dithered_states: tuple[str, ...] = ()  # those of them that are not rounded to the nearest
 
 
-NOT_TRAINED = ParamGroup(UpdateRule(), weight_decay=False, decoupled_lr=False)  # for inference: no optimizer state
+GRADIENT_ONLY = ParamGroup(UpdateRule(), weight_decay=False, decoupled_lr=False)  # with no optimizer state
+FROZEN = ParamGroup(UpdateRule(), weight_decay=False, decoupled_lr=False, frozen=True)
 
 
 @dataclass(frozen=True)

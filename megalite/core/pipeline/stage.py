@@ -4,6 +4,7 @@ The hidden state is detached between units, and autograd is called once for each
 all-gather a unit's weights and when its gradients are complete, with no hooks. PP = 1 uses this too.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -49,7 +50,10 @@ class _RunSegment(NamedTuple):
 
 
 class Stage:
-    """With `delay_wgrad`, as in zero-bubble schedules, `backward` leaves the wgrads for `wgrad`."""
+    """With `delay_wgrad`, as in zero-bubble schedules, `backward` leaves the wgrads for `wgrad`.
+
+    The first `forward_only` units lie before the model's first trained parameter, and have no backward.
+    """
 
     def __init__(
         self,
@@ -58,17 +62,22 @@ class Stage:
         config: ComputeConfig,
         *,
         delay_wgrad: bool = False,
+        forward_only: int = 0,
     ) -> None:
         self._gatherer = store.param_gatherer
         self._reducer = store.grad_reducer
         self.delay_wgrad = delay_wgrad
         self._replay = not config.no_block_replay
-        segments = _segments(units, config)
+        self._forward_only = [
+            UnitRunner(unit, None, self._reducer, delay_wgrad=False, forward_only=True) for unit in units[:forward_only]
+        ]
+        segments = _segments(units[forward_only:], config)
         self._segments = [
             _RunSegment(_runners(segment, following, self._reducer, delay_wgrad), segment.recomputed)
-            for segment, following in zip(segments, [*segments[1:], None], strict=True)
+            for segment, following in itertools.zip_longest(segments, segments[1:])
         ]
         self._runners = [runner for segment in self._segments for runner in segment.runners]
+        self._zero_input_grads: list[Tensor] = []  # what a stage that begins with such units sends back
         # By microbatch: each segment's passes or input from F until B, and each unit's passes from B until W.
         self._saved: dict[int, tuple[Context, list[Passes | Hidden]]] = {}
         self._delayed: dict[int, list[tuple[Unit, Passes]]] = {}
@@ -85,11 +94,13 @@ class Stage:
     def begin(self, *, training: bool) -> None:
         self.nan_probes = []
         replay = self._replay and not changes_autograd()
-        for runner in self._runners:
+        for runner in (*self._forward_only, *self._runners):
             runner.begin_step(training=training, replay=replay)
 
     def weight_uses(self, action_type: ActionType) -> Iterator[Unit]:
         """Yield the units in the order in which an action all-gathers their weights. W needs none."""
+        if action_type is F:
+            yield from (runner.unit for runner in self._forward_only)
         segments = {F: self._segments, B: self._segments[::-1]}.get(action_type, [])
         for segment in segments:
             yield from (runner.unit for runner in segment.runners)
@@ -98,26 +109,37 @@ class Stage:
     def forward(self, microbatch: int, hidden: Hidden, context: Context) -> tuple[Hidden, list[UnitLosses]]:
         """In training, a backward must follow."""
         saved: list[Passes | Hidden] = []
-        results = []
+        results: list[UnitLosses] = []
+        if self._forward_only:
+            self._zero_input_grads = [x.new_zeros(()).expand_as(x) for x in tensors_of(hidden)]
+        for runner in self._forward_only:
+            hidden = self._forward_unit(runner, microbatch, hidden, context, results)[0]
         for segment in self._segments:
             if segment.recomputed and context.training:
                 saved.append(hidden)
             for runner in segment.runners:
-                unit = runner.unit
-                self._gatherer.all_gather(unit)
                 # A graph is built even if it is dropped, so that recomputation takes the same kernels to the same bits.
-                (hidden, losses, aux_outputs), passes = runner.start(hidden, context)
-                self._gatherer.reshard(unit)
-                if context.training:
-                    self._probe(microbatch, F, runner, _probed_outputs(hidden, dict(losses), aux_outputs))
-                    if not segment.recomputed:
-                        saved.append(passes)
+                hidden, passes = self._forward_unit(runner, microbatch, hidden, context, results)
+                if context.training and not segment.recomputed:
+                    saved.append(passes)
                 del passes
-                if losses or aux_outputs:
-                    results.append(UnitLosses(unit, dict(losses), aux_outputs))
         if context.training:
             self._saved[microbatch] = context, saved
         return hidden, results
+
+    def _forward_unit(
+        self, runner: UnitRunner, microbatch: int, hidden: Hidden, context: Context, results: list[UnitLosses]
+    ) -> tuple[Hidden, Passes]:
+        """Append the unit's losses to `results`."""
+        unit = runner.unit
+        self._gatherer.all_gather(unit)
+        (hidden, losses, aux_outputs), passes = runner.start(hidden, context)
+        self._gatherer.reshard(unit)
+        if context.training:
+            self._probe(microbatch, F, runner, _probed_outputs(hidden, dict(losses), aux_outputs))
+        if losses or aux_outputs:
+            results.append(UnitLosses(unit, dict(losses), aux_outputs))
+        return hidden, passes
 
     @torch.no_grad()
     def backward(self, microbatch: int, grads: Grads, *, last_microbatch: bool) -> Grads:
@@ -140,12 +162,12 @@ class Stage:
                 else:
                     self._finish(unit, passes, last_microbatch)
                 self._probe(microbatch, B, runner, grads[:1] if runner.took_deferred_add else grads)
-        return grads
+        return self._zero_input_grads if self._forward_only else grads
 
     @torch.no_grad()
     def wgrad(self, microbatch: int, *, last_microbatch: bool) -> None:
         """Run the wgrads that `backward` delayed."""
-        for unit, passes in self._delayed.pop(microbatch):
+        for unit, passes in self._delayed.pop(microbatch, ()):
             self._finish(unit, passes, last_microbatch)
 
     def _finish(self, unit: Unit, passes: Passes, last_microbatch: bool) -> None:

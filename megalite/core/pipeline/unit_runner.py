@@ -26,14 +26,21 @@ class UnitResult(NamedTuple):
 
 
 class UnitRunner:
-    """Runs a unit at one place of a stage. `successor` is the unit after it, if that may take a deferred add."""
+    """Runs a unit at one place of a stage. `successor` is the unit after it, if that may take a deferred add.
 
-    def __init__(self, unit: Unit, successor: Unit | None, reducer: GradReducer, *, delay_wgrad: bool) -> None:
+    With `forward_only`, it builds no graph even in training. It is then never replayed: a capture needs all passes.
+    """
+
+    def __init__(
+        self, unit: Unit, successor: Unit | None, reducer: GradReducer, *, delay_wgrad: bool, forward_only: bool = False
+    ) -> None:
+        self.forward_only = forward_only
         self.unit = unit
         self._successor = successor
         self._reducer = reducer
         self._delay_wgrad = delay_wgrad
         self._parameters = list(unit.parameters())
+        self._trained = [parameter for parameter in self._parameters if not reducer.is_frozen(parameter)]
         self._defer_add = False
         self.replays = False
         self.took_deferred_add = False
@@ -46,7 +53,7 @@ class UnitRunner:
         if unit.training != training:
             unit.train(training)
         self._defer_add = self._successor is not None and unit.can_defer_add() and self._successor.takes_deferred_add()
-        self.replays = replay and training and unit.can_replay()
+        self.replays = replay and training and not self.forward_only and unit.can_replay()
 
     def start(self, hidden: Hidden, context: Context) -> tuple[UnitResult, Passes]:
         """Run forward, and return the suspended passes too, which hold the saved activations."""
@@ -75,16 +82,17 @@ class UnitRunner:
         return passes.send(output_grads)
 
     def _passes(self, hidden: Hidden, context: Context) -> Passes:
-        hidden = detached(hidden, requires_grad=context.training)
-        with torch.set_grad_enabled(context.training):
+        has_backward = context.training and not self.forward_only
+        hidden = detached(hidden, requires_grad=has_backward)
+        with torch.set_grad_enabled(has_backward):
             result = self.unit(hidden, context, defer_add=True) if self._defer_add else self.unit(hidden, context)
         output, losses = _checked_output(self.unit, result)
         aux_outputs = list(context.aux_outputs)
         context.aux_outputs.clear()
         all_losses = [*losses.values(), *(aux.loss for aux in aux_outputs if aux.loss is not None)]
-        if context.training and self.unused_parameters is None:
+        if has_backward and self.unused_parameters is None:
             used = _used_leaves(self.unit, hidden, [*tensors_of(output), *all_losses])
-            self.unused_parameters = [parameter for parameter in self._parameters if id(parameter) not in used]
+            self.unused_parameters = [parameter for parameter in self._trained if id(parameter) not in used]
 
         output_grads = yield UnitResult(
             detached(output),
@@ -104,7 +112,7 @@ class UnitRunner:
             self._reducer.accumulate_wgrad(*wgrads.pop(0))
 
     def _backward(self, roots: list[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> Grads:
-        leaves = [*self._parameters, *inputs]
+        leaves = [*self._trained, *inputs]
         if not leaves:
             return ()
         if not roots or not all(root.requires_grad for root, _ in roots):
@@ -113,8 +121,8 @@ class UnitRunner:
             )
         outputs, output_grads = zip(*roots, strict=True)
         grads = torch.autograd.grad(outputs, leaves, output_grads, allow_unused=True)  # None where the sink took it
-        self._reducer.accumulate_grads(self._parameters, grads[: len(self._parameters)])
-        return grads[len(self._parameters) :]
+        self._reducer.accumulate_grads(self._trained, grads[: len(self._trained)])
+        return grads[len(self._trained) :]
 
 
 @host_call

@@ -4,6 +4,7 @@ The logits of a whole microbatch never exist: each chunk's dgrad and wgrad are c
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from megalite.core.mpu import MPU
 from megalite.core.replay import host_call
 from megalite.core.sharding import round_up
 from megalite.core.tensor_parallel.embedding import VocabParallelTable, check_ids
-from megalite.core.units import Context, LoggedLoss, accumulation_dtype
+from megalite.core.units import Context, GradientSink, LoggedLoss, accumulation_dtype
 
 LOGITS_PER_CHUNK = 2**26
 MIN_GPU_CHUNK = 2048  # tokens. Each chunk's wgrad reads and writes the whole fp32 `main_grad`
@@ -140,7 +141,7 @@ class VocabParallelHead(VocabParallelTable):
         # Every TP rank returns this loss, and all of their gradients reach this rank's logits.
         loss_grads = _times_loss_gradient(token_weights, context, self.mpu.tp.size)
         rule = self._rule if with_z_loss else self._rule._replace(z_loss_weight=0)
-        with torch.no_grad(), self._weight_sharding.gathered_grad(context.sink.main_grad(self.weight)) as main_grad:
+        with torch.no_grad(), self._gathered_grad(context.sink) as main_grad:
             pairs = zip(chunks, loss_grads.split(size), strict=True)
             results = [self._train_chunk(weight, *chunk, chunk_grads, main_grad, rule) for chunk, chunk_grads in pairs]
         by_kind = zip(*(losses for losses, _ in results), strict=True)
@@ -149,6 +150,11 @@ class VocabParallelHead(VocabParallelTable):
             self.z_loss(*z_loss, context)
         dgrad = torch.cat([dgrad for _, dgrad in results])
         return _PrecomputedGradient.apply(x, self.weight, loss, dgrad, context)
+
+    def _gathered_grad(self, sink: GradientSink) -> AbstractContextManager[Tensor | None]:
+        if sink.is_frozen(self.weight):
+            return nullcontext()
+        return self._weight_sharding.gathered_grad(sink.main_grad(self.weight))
 
     def _chunk_size(self, x: Tensor) -> int:
         # At least two chunks, so that not even a small fp32 job holds the logits of a whole microbatch.
@@ -165,10 +171,11 @@ class VocabParallelHead(VocabParallelTable):
         return logits, self.mpu.tp.all_gather(local).wait()
 
     def _train_chunk(
-        self, weight: Tensor, x: Tensor, labels: Tensor, loss_grads: Tensor, main_grad: Tensor, rule: LogitRule
+        self, weight: Tensor, x: Tensor, labels: Tensor, loss_grads: Tensor, main_grad: Tensor | None, rule: LogitRule
     ) -> tuple[tuple[Tensor, ...], Tensor]:
         """Accumulate the wgrad, and return each token's losses and the dgrad."""
         logits, by_rank = self._forward_chunk(weight, x, labels)
         losses = self._overwrite_with_gradient(logits, labels, self._vocab, by_rank, loss_grads, rule)
-        self.gemm.accumulate_wgrad(main_grad, logits, x)
+        if main_grad is not None:
+            self.gemm.accumulate_wgrad(main_grad, logits, x)
         return losses, self.gemm.dgrad(logits, weight).to(x.dtype)

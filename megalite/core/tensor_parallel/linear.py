@@ -23,7 +23,7 @@ from megalite.core.mpu import MPU
 from megalite.core.sharding import ParamSpec, ShardedModule
 from megalite.core.tensor_parallel.activations import ActivationSharding
 from megalite.core.tensor_parallel.overlap import all_gather_matmul, matmul_reduce_scatter
-from megalite.core.units import Context, GradientSink, weight_gradient
+from megalite.core.units import Context, GradientSink, needs_wgrad, weight_gradient
 from megalite.errors import UserError
 
 
@@ -59,7 +59,7 @@ class _LinearCall(NamedTuple):
     gemm: Gemm
     sink: GradientSink | None
     postpone_wgrad: bool  # until the next row-parallel layer's collective
-    has_backward: bool
+    has_wgrad: bool
     bias: Tensor | None = None  # is added, and gets no gradient
 
 
@@ -81,7 +81,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, call: _LinearCall) -> Tensor:
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(x if call.has_wgrad else None)
         ctx.weight = weight  # the sink knows the weight by identity, which saving would not keep
         ctx.call = call
         ctx.input_dtype = x.dtype
@@ -98,7 +98,7 @@ class _Linear(torch.autograd.Function):
         if call.overlap:
             product, _ = all_gather_matmul(x, matrix, call.gemm.forward, outputs, call.input_group)
             return add_bias(product, call.bias)
-        if call.has_backward and call.input_group.size == 1:  # a shard is gathered again in backward, and cast then
+        if call.has_wgrad and call.input_group.size == 1:  # a shard is gathered again in backward, and cast then
             x, wgrad_x = call.gemm.cast_input(x)
             _save_input(ctx, wgrad_x)
         if call.bias is not None:
@@ -116,7 +116,7 @@ class _Linear(torch.autograd.Function):
         matrix = weight_sharding.gather(ctx.weight).flatten(0, -2)
 
         delayed = call.sink is not None and call.sink.delays_wgrad
-        input_handle = None if delayed else group.all_gather(x, dim)
+        input_handle = None if delayed or not call.has_wgrad else group.all_gather(x, dim)
         grad, wgrad_grad = gemm.cast_grad(grad)
         dgrad_handle = None
         if ctx.needs_input_grad[0]:
@@ -229,7 +229,7 @@ class ColumnParallelLinear(_ParallelLinear):
             gemm=self._choose_gemm(sink),
             sink=sink,
             postpone_wgrad=self.mpu.tp.size > 1 and self._activations.group.size == 1,
-            has_backward=torch.is_grad_enabled(),
+            has_wgrad=torch.is_grad_enabled() and needs_wgrad(self.weight, sink),
             bias=bias,
         )
         return _Linear.apply(x, self.weight, call)
@@ -262,7 +262,7 @@ class RowParallelLinear(_ParallelLinear):
             gemm=gemm,
             sink=sink,
             postpone_wgrad=self._activations.group.size > 1,
-            has_backward=torch.is_grad_enabled(),
+            has_wgrad=torch.is_grad_enabled() and needs_wgrad(self.weight, sink),
         )
         partial = _Linear.apply(x, self.weight, call)
         return self._activations.reduce(partial, self._outputs, sink.run_postponed if sink else None)
@@ -286,7 +286,7 @@ class ReplicatedLinear(_ParallelLinear):
             gemm=self._choose_gemm(sink),
             sink=sink,
             postpone_wgrad=False,
-            has_backward=torch.is_grad_enabled(),
+            has_wgrad=torch.is_grad_enabled() and needs_wgrad(self.weight, sink),
         )
         return _Linear.apply(x, self.weight, call)
 

@@ -270,7 +270,10 @@ class Bucket:
         self.params = ParamBuffer(size, param_dtype, shard_group, policy, streams, param_group.precision_aware)
         self.parameters = {entry.spec: _as_parameter(entry.view(self.params.full)) for entry in self.entries}
         self.params.reshard()
-        self.grads = GradBuffer(size, grad_dtype, shard_group, self.shard_replicas, policy, streams)
+        if param_group.frozen:
+            self.grads = GradBuffer(0, grad_dtype, mpu.group(), mpu.group(), BucketPolicy(), streams)
+        else:
+            self.grads = GradBuffer(size, grad_dtype, shard_group, self.shard_replicas, policy, streams)
         self.state = {"weight": self.params.main}
         if self.params.remainders is not None:
             self.state[REMAINDER] = self.params.remainders

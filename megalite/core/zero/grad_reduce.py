@@ -28,15 +28,20 @@ class GradReducer:
         self._units = units  # one that the model lists twice is here twice
         self.gemm = gemm
         self._overlap = config.overlap_grad_reduce
-        self._buckets_of = buckets_of
+        self._buckets_of = {
+            unit: [bucket for bucket in buckets if not bucket.param_group.frozen]
+            for unit, buckets in buckets_of.items()
+        }
         self._first_unit: dict[Bucket, Unit] = {}  # of those that use the bucket, so backward reaches it last
-        for unit, buckets in buckets_of.items():
+        for unit, buckets in self._buckets_of.items():
             for bucket in buckets:
                 self._first_unit.setdefault(bucket, unit)
         self._buckets = list(self._first_unit)
         self._location: dict[Tensor, tuple[Bucket, BucketEntry]] = {
             bucket.parameters[entry.spec]: (bucket, entry) for bucket in self._buckets for entry in bucket.entries
         }
+        frozen_buckets = [bucket for buckets in buckets_of.values() for bucket in buckets if bucket.param_group.frozen]
+        self._frozen = {parameter for bucket in frozen_buckets for parameter in bucket.parameters.values()}
         for parameter in self._location:
             parameter.grad_dtype = None  # autograd is not to round an fp32 gradient
         self._resident_main_grads: dict[Tensor, Tensor] = {}
@@ -50,6 +55,9 @@ class GradReducer:
         self._unfinished_writers = Counter(bucket for unit in self._units for bucket in self._buckets_of[unit])
         for bucket in self._buckets:
             bucket.grads.resident.zero_()
+
+    def is_frozen(self, parameter: Tensor) -> bool:
+        return parameter in self._frozen
 
     def accumulate_wgrad(self, weight: Tensor, wgrad_fn: WgradFn) -> None:
         if self.delays_wgrad:

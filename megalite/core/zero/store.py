@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megalite.config.parallel import ParallelConfig
 from megalite.core.kernels.gemm import Gemm
 from megalite.core.mpu import MPU
 from megalite.core.optimizer.param_groups import ParamGroupOf
-from megalite.core.optimizer.update_rules import NOT_TRAINED
+from megalite.core.optimizer.update_rules import GRADIENT_ONLY
 from megalite.core.sharding import HOW_TO_INITIALIZE, LocalShard, ParamSpec, move_buffers, strip_padding
 from megalite.core.units import Unit, accumulation_dtype, unit_params, unit_specs
 from megalite.core.zero.buckets import Bucket, BucketPolicy
@@ -37,7 +37,7 @@ class ParameterStore:
         config: ParallelConfig,
         stage_ranks: Sequence[int] = (0,),
         gemm: Gemm | None = None,
-        param_group_of: ParamGroupOf = lambda spec: NOT_TRAINED,
+        param_group_of: ParamGroupOf = lambda spec: GRADIENT_ONLY,
     ) -> None:
         self._mpu = mpu
         self._param_group_of = param_group_of
@@ -46,8 +46,6 @@ class ParameterStore:
         self.specs = {spec.name: spec for specs in self._specs_of.values() for spec in specs}  # of the whole model
         for sites in sites_of.values():
             for module, attribute, spec in sites:
-                if not getattr(module, attribute).requires_grad:
-                    raise UserError(f"{spec.name} is frozen, and megalite trains every parameter; make it a buffer")
                 if spec.values is None and not getattr(module, attribute).is_meta:
                     raise UserError(f"{spec.name} was replaced by values that would be lost; {HOW_TO_INITIALIZE}")
 
@@ -58,6 +56,7 @@ class ParameterStore:
         specs_by_rank = [{spec for unit in units for spec in self._specs_of[unit]} for units in units_by_rank]
         tied = _tied_across_ranks(specs_by_rank, mpu.layout.tied_pp_ranks)
         self.buckets = self._build_buckets(tied, dtype, config)
+        self.trained_buckets = [bucket for bucket in self.buckets if not bucket.param_group.frozen]
 
         self._bucket_of = {spec: bucket for bucket in self.buckets for spec in bucket.parameters}
         buckets_of = {}
@@ -91,6 +90,24 @@ class ParameterStore:
             buckets.append(bucket)
         return buckets
 
+    def specs_of(self, unit: Unit) -> Sequence[ParamSpec]:
+        return self._specs_of[unit]
+
+    def frozen_prefix(self) -> list[Unit]:
+        """Return the model's units before the first with a trained parameter. No gradient is needed below that one."""
+        prefix = []
+        for unit, specs in self._specs_of.items():
+            if not all(self._param_group_of(spec).frozen for spec in specs):
+                break
+            prefix.append(unit)
+        return prefix if any(map(self.specs_of, prefix)) else []
+
+    def has_frozen_statistic(self, module: nn.Module) -> bool:
+        """Whether a module of this rank holds a frozen parameter of the kind "statistic"."""
+        own = set(module.parameters())
+        statistics = [(spec, bucket) for spec, bucket in self._bucket_of.items() if spec.kind == "statistic"]
+        return any(bucket.param_group.frozen and bucket.parameters[spec] in own for spec, bucket in statistics)
+
     def optimizer_states_of(self, name: str) -> tuple[str, ...]:
         """Return the names of the states that a parameter's update rule keeps, on whichever stage it is."""
         return self._param_group_of(self.specs[name]).rule.states
@@ -106,7 +123,7 @@ class ParameterStore:
         With `owned_only`, all ranks' shards cover each tensor exactly once. A change to a shard counts if it is made
         before the next one is taken, because a weight with a remainder is a copy.
         """
-        for bucket in self.buckets:
+        for bucket in self.trained_buckets if state == "gradient" else self.buckets:
             bucket.params.synchronize()
             flat = bucket.grads.shard if state == "gradient" else bucket.state.get(state)
             if state == "weight" and bucket.params.remainders is not None:
