@@ -19,7 +19,7 @@ test-quick: .venv/installed-dev
 test: .venv/installed-dev
 	$(BIN)/pytest $(PARALLEL) -m "not slow"
 
-test-all: .venv/installed-dev
+test-all: .venv/installed-harness
 	$(BIN)/pytest $(PARALLEL)
 
 # The CUDA code on the null GPU. For another torch: make test-gpu-path CUDA_TORCH=2.11.0 CUDA_VENV=.venv-cuda-2.11
@@ -54,6 +54,13 @@ gpu-check:
 .venv/installed-dev: .venv/installed requirements-dev.txt
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps --only-binary :all: megatron-core==0.16.1
+	touch $@
+
+# lm-evaluation-harness, for the tutorial. It sees .venv's packages, but its own would slow every import of transformers.
+.venv/installed-harness: .venv/installed-dev
+	$(BIN)/python -m venv .venv/harness
+	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' >"$$(echo .venv/harness/lib/python*/site-packages)/outer.pth"
+	.venv/harness/bin/pip install --quiet 'lm_eval[hf]==0.4.13'
 	touch $@
 
 # flash-attn's Python layer alone, in a folder of its own so that tests can also run without it.

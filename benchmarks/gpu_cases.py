@@ -1,7 +1,6 @@
 """The GPU benchmark's cases: a model, a layout, and the peers that torch offers for them."""
 
 import re
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from benchmarks import plain_peers
 from benchmarks.turns import Side
 from benchmarks.workloads import SHAPES, Shape, Workload, megalite
+from megalite.config.flag_files import read_flag_file
 from megalite.config.job import Config
 from megalite.config.parsing import parse_job
 
@@ -63,7 +63,7 @@ def all_cases() -> dict[str, Case]:
             "torch has no expert parallelism, so a peer would measure a token dispatcher of our own",
         ),
     }
-    return cases | {f"recipe-{path.stem}": _recipe(path) for path in sorted(_RECIPES.glob("*.sh"))}
+    return cases | {f"recipe-{path.stem}": _recipe(path) for path in sorted(_RECIPES.glob("*.flags"))}
 
 
 def _llama(layers: int) -> Shape:
@@ -93,8 +93,7 @@ def _recipe(path: Path) -> Case:
     text = path.read_text()
     gpus = re.search(r"for (\d+) [AH]\d00s", text)
     assert gpus, f"{path} does not say for how many GPUs it is"
-    script_words = shlex.split(text.split("megalite pretrain")[1].replace("\\\n", "").replace('"$@"', ""))
-    words = tuple(re.sub(r"--rampup-batch-size( \d+){3}", "", " ".join(script_words)).split())
+    words = tuple(re.sub(r"--rampup-batch-size( \d+){3}", "", " ".join(read_flag_file(path))).split())
     tokenizer = words[words.index("--tokenizer-type") + 1]
     config = parse_job([*words, "--tokenizer-type", "NullTokenizer", "--vocab-size", "1"], int(gpus[1]), own_data=True)
     model = config.model

@@ -17,8 +17,18 @@ if [[ $# == 1 && ! -f $1 ]]; then
     words=$(sed -E '/^\s*#/d; s/\\?\r?$//' <<<"$1" | xargs printf '%s\n')
     mapfile -t command <<<"$words"
 fi
-if [[ " ${command[*]} " =~ \ (--load|--ckpt-step)[\ =] ]]; then
-    echo "drop ${BASH_REMATCH[1]}: each start resumes $folder. For other weights, give --pretrained-checkpoint" >&2
+with_flag_files() { # prints the words, and those of the files that they name with an @
+    for word; do
+        printf '%s ' "$word"
+        if [[ $word == @* && -f ${word#@} && ${#FUNCNAME[@]} -lt 9 ]]; then
+            read -r -d '' -a inner < <(sed -E 's/^\xEF\xBB\xBF//; s/(^|\s)#.*//; s/\r//' "${word#@}") || true
+            with_flag_files "${inner[@]}"
+        fi
+    done
+}
+if [[ " $(with_flag_files "${command[@]}")" =~ \ (--load|--ckpt-step)[\ =] ]]; then
+    echo "drop ${BASH_REMATCH[1]}: each start resumes $folder. To begin from another run," \
+        "give --branch-from or --pretrained-checkpoint, with DIR or DIR/iter_N" >&2
     exit 2
 fi
 mkdir -p "$folder"

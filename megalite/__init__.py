@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from megalite.model.inputs import Dropout
     from megalite.model.rope import RotaryEmbedding
     from megalite.model.setup import Setup
+    from megalite.training.callbacks import Callback, Event
     from megalite.training.recipe import gpt, next_token_loss
 
 # Each is imported when it is first used, so that commands that need no torch do not wait for it.
@@ -57,6 +58,7 @@ _EXPORTS = {
     "model.inputs": "Dropout",
     "model.rope": "RotaryEmbedding",
     "model.setup": "Setup",
+    "training.callbacks": "Callback Event",
     "training.recipe": "gpt next_token_loss",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}

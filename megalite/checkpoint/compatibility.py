@@ -91,9 +91,7 @@ def _refuse_or_warn(problem: str, report: Report, *, allowed: bool, advice: str 
     report(f"warning: {problem}, so the weights compute otherwise")
 
 
-def check_config(
-    config: Config, tokenizer: Tokenizer | None, vocab_size: int, run: RunMetadata, report: Report, *, resumes: bool
-) -> None:
+def check_config(config: Config, vocab_size: int, run: RunMetadata, report: Report, *, resumes: bool) -> None:
     """Compare a job with the run that wrote its checkpoint. Unless it `resumes`, only the model has to fit."""
     stored_model = build(ModelConfig, run.flags)
     stored = stored_model.architecture() | {"the vocabulary": run.vocab_size}
@@ -107,13 +105,6 @@ def check_config(
         _check_mtp_layers(stored_model, config.model)
         for change in (*_changed_flags(config, run), *_changed_script_flags(config, run)):
             report(f"warning: {change}")
-    if tokenizer and run.tokenizer and run.tokenizer != tokenizer.identity:
-        if resumes:
-            raise UserError(
-                f"the checkpoint was trained with another tokenizer than {tokenizer.name}; "
-                "give that one, or add --finetune to start a new run from its weights"
-            )
-        report("warning: the checkpoint was trained with another tokenizer")
 
     batch = run.flags.get("global_batch_size")
     if run.origin == "megatron" and run.flags.get("step_batch_size_schedule") and config.run.step_batch_size_schedule:
@@ -125,6 +116,16 @@ def check_config(
                 f"{config.global_batch_size}; add --global-batch-size {batch}"
             )
         report(f"warning: --global-batch-size was {batch} in the checkpoint")
+
+
+def check_tokenizer(tokenizer: Tokenizer, run: RunMetadata, report: Report, *, resumes: bool) -> None:
+    if run.tokenizer and run.tokenizer != tokenizer.identity:
+        if resumes:
+            raise UserError(
+                f"the checkpoint was trained with another tokenizer than {tokenizer.name}; "
+                "give that one, or add --finetune to start a new run from its weights"
+            )
+        report("warning: the checkpoint was trained with another tokenizer")
 
 
 def check_same_model(one: Checkpoint, other: Checkpoint, report: Report) -> None:

@@ -20,15 +20,15 @@ from megalite.config.flags import build
 from megalite.config.job import SECTIONS, Config
 from megalite.config.model import ModelConfig
 from megalite.data.builder import DatasetBuilder
-from megalite.data.dataloader import Sampler
-from megalite.data.gpt_dataset import Corpus, MockCorpus
+from megalite.data.gpt_dataset import Corpus, MockCorpus, annotated
 from megalite.data.index_cache import BuildProgress, IndexCache
 from megalite.data.indexed_dataset import IndexedDataset
 from megalite.data.inspection import decode_with_eod
 from megalite.data.open_files import OpenFiles
 from megalite.data.plan import DataRecord, SampleStream
 from megalite.data.resume import batch_sizes_from_flags, config_from_checkpoint, dataloader_flags, plan_from_flags
-from megalite.data.splits import Corpora
+from megalite.data.sampler import Sampler
+from megalite.data.splits import Corpora, find_shards
 from megalite.data.tokenizer import build_tokenizer
 from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import UserError
@@ -135,13 +135,15 @@ def describe_step(
     heading = f"step {step:,}: samples {samples.start:,} to {samples.stop - 1:,}"
     if step > run.progress.iteration:
         heading += " (after this checkpoint; right if the data has not changed since)"
+    if run.flags.get("fim_data"):
+        heading += ", before fill-in-the-middle"
     yield heading
     for position in samples:
         dataset, index = sampler.find(position)
         gpt_dataset, item = dataset.locate(index)
         documents, _ = gpt_dataset.read_documents(item)
         yield f"\n--- sample {position:,}, starting in {gpt_dataset.corpus.locate(documents[0])}"
-        yield decode_with_eod(gpt_dataset[item], tokenizer)
+        yield decode_with_eod(annotated(gpt_dataset[item]).tokens, tokenizer)
 
 
 def _record_from_flags(run: RunMetadata, tokenizer: Tokenizer, paths: Sequence[str]) -> DataRecord:
@@ -161,11 +163,11 @@ def _record_from_flags(run: RunMetadata, tokenizer: Tokenizer, paths: Sequence[s
 def _find_corpora(streams: Sequence[SampleStream], paths: Sequence[str], tokenizer: Tokenizer) -> dict[str, Corpus]:
     """Find each corpus by the fingerprint of its content: among `paths`, or where the run last read it."""
     try:
-        prefixes, _ = parse_blend(paths)
+        entries, _ = parse_blend(paths)
     except ValueError as error:
         raise UserError(f"--data-path: {error}") from None
     files = OpenFiles(2 * len(streams))
-    given = [IndexedDataset(prefix, files) for prefix in prefixes]
+    given = [IndexedDataset(prefix, files) for entry in entries for prefix in find_shards(entry)]
     found: dict[str, Corpus] = {dataset.fingerprint: dataset for dataset in given}
     for stream in streams:
         if stream.content == MockCorpus.fingerprint:

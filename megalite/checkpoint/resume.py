@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megalite.checkpoint.compatibility import check_config, check_supported
+from megalite.checkpoint.compatibility import check_config, check_supported, check_tokenizer
 from megalite.checkpoint.folder import check_is_checkpoint, checkpoint_path, resume_candidates, saved_iterations
 from megalite.checkpoint.format import Checkpoint, RunMetadata, try_read_run
 from megalite.checkpoint.load import open_checkpoint
 from megalite.checkpoint.tokenizer import load_tokenizer, original_tokenizer_paths, stored_tokenizer_flags
+from megalite.checkpoint.vocabulary import adds_tokens, fit_vocab_size
 from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build, listed, refuse
 from megalite.config.job import Config
@@ -286,13 +287,18 @@ def resolve_job(
         config = config.with_flags(**original_tokenizer_paths(config.tokenizer, checkpoint))
 
     num_ids = tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size or 0
+    extended = bool(checkpoint and tokenizer and adds_tokens(tokenizer, checkpoint, world))
     if checkpoint:
-        config = _inherit_vocab_size(config, checkpoint.run, num_ids, report)
+        config = fit_vocab_size(config, checkpoint, num_ids, extended, report)
     vocab_size = config.model.padded_vocab_size or num_ids
     if vocab_size < num_ids:
         raise UserError(f"--padded-vocab-size {vocab_size} is less than the tokenizer's {num_ids} ids")
     if source:
-        check_config(config, tokenizer, vocab_size, source.checkpoint.run, report, resumes=source.resumes)
+        run = source.checkpoint.run
+        grows = num_ids > run.vocab_size
+        check_config(config, run.vocab_size if grows else vocab_size, run, report, resumes=source.resumes)
+        if tokenizer and not extended:
+            check_tokenizer(tokenizer, run, report, resumes=source.resumes)
     return ResolvedJob(config=config, source=source, tokenizer=tokenizer, tokenizer_files=files, vocab_size=vocab_size)
 
 
@@ -318,20 +324,6 @@ def _inherit_eod_id(config: Config, run: RunMetadata, report: Report) -> Config:
     elif stored.legacy_tokenizer and not flags.legacy_tokenizer:
         report("the checkpoint was trained with the tokenizer of --legacy-tokenizer, so that flag holds")
         return config.with_flags(legacy_tokenizer=True)
-    return config
-
-
-def _inherit_vocab_size(config: Config, run: RunMetadata, num_ids: int, report: Report) -> Config:
-    """Keep an embedding that is larger than the tokenizer's `num_ids`, unless --padded-vocab-size is given."""
-    padded_size = config.model.padded_vocab_size
-    if padded_size is None and run.vocab_size > num_ids:
-        report(f"the vocabulary is the checkpoint's {run.vocab_size:,} ids, of which the tokenizer has {num_ids:,}")
-        return config.with_flags(padded_vocab_size=run.vocab_size)
-    if padded_size == run.vocab_size and run.vocab_size < num_ids:
-        raise UserError(
-            f"the tokenizer has {num_ids:,} ids, but the checkpoint's embedding only {run.vocab_size:,}; "
-            "give the tokenizer that it was trained with, or resize the embedding in transformers and import that model"
-        )
     return config
 
 

@@ -53,6 +53,8 @@ class CheckpointSaver:
         self._lease: WriterLease | None = None
         self._snapshot: Snapshot | None = None
         self._in_flight: _InFlightSave | None = None
+        self._saving: TrainState | None = None  # of the save in flight
+        self._committed: list[TrainState] = []
         self._warnings: list[str] = []  # from the save's thread, which does not print
         self._history = _history(job)
 
@@ -112,6 +114,7 @@ class CheckpointSaver:
             chunks = self._snapshot.take(chunks, self._world.device)
         elif self._world.device.type == "cuda":  # the thread reads the device, from another stream perhaps
             torch.cuda.synchronize(self._world.device)
+        self._saving = run.progress
         commit = functools.partial(self._commit, lease, run, states)
         self._in_flight = _InFlightSave(lease, progress.iteration, chunks, self._world, commit)
         if not self._flags.async_save:
@@ -133,9 +136,17 @@ class CheckpointSaver:
             self._in_flight = None  # but after an interrupt, `drain` is still to wait for it
             raise
         self._in_flight = None
+        assert self._saving is not None
+        self._committed.append(self._saving)
         self._report(f"  successfully saved checkpoint from iteration {save.iteration:7d} to {self._flags.save}")
         while self._warnings:
             self._report(self._warnings.pop(0))
+
+    def take_committed(self) -> list[TrainState]:
+        """Return the progress in each checkpoint that has been finished since the last call."""
+        committed = self._committed
+        self._committed = []
+        return committed
 
     def close(self) -> None:
         self.finish()

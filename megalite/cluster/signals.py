@@ -25,7 +25,11 @@ class ControlRequest(enum.Enum):
     SIGNAL = "signal"
     DURATION = "duration"
     HANGUP = "hangup"  # the terminal was closed, or the reader of the log has exited
+    CALLBACK = "callback"
     SAVE = "save"
+
+
+POLLED_REQUESTS = tuple(request for request in ControlRequest if request is not ControlRequest.CALLBACK)
 
 
 class RequestMonitor:
@@ -65,6 +69,7 @@ class RequestMonitor:
             ControlRequest.DURATION: f"after {self.minutes:.1f} minutes",
             ControlRequest.INTERRUPT: "after Ctrl-C",
             ControlRequest.TRIGGER: "because of the file exit",
+            ControlRequest.CALLBACK: "at the request of a callback",
             ControlRequest.HANGUP: "because its terminal or the reader of its log has gone",
         }
         return wordings.get(stop) if stop else None

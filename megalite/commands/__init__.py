@@ -15,6 +15,7 @@ COMMANDS = {
     "preprocess": "tokenize JSON Lines, Parquet or text into .bin and .idx files",
     "merge": "join several .bin and .idx datasets into one",
     "index": "build a job's sample indices beforehand, from its own flags",
+    "eval": "score a checkpoint on whole datasets: the loss and bits per byte",
     "generate": "sample text from a checkpoint",
     "inspect": "describe a dataset or a checkpoint, or show the text that a step trained on",
     "convert": "import a Hugging Face model, export a checkpoint as one, or average checkpoints",

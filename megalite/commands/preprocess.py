@@ -12,6 +12,8 @@ def main(argv: Sequence[str]) -> None:
     parser = FlagParser("megalite preprocess", description, [PreprocessConfig, TokenizerConfig])
     own_argv, ignored, refusals = filter_preprocess_flags(parser.expand(argv))
     values = parser.read(own_argv)
+    if values.get("chat"):
+        values.setdefault("json_keys", ["messages"])
     config = build(PreprocessConfig, values)
     tokenizer_config = build(TokenizerConfig, values)
     refuse([*refusals, *config.problems(), *tokenizer_config.problems()])

@@ -16,6 +16,7 @@ from megalite.errors import reported_errors
 from megalite.training.recipe import Recipe, gpt, next_token_loss
 
 if TYPE_CHECKING:
+    from megalite.training.callbacks import Callback
     from megalite.training.recipe import DatasetFunction, ModelFunction, ObjectiveFunction, UpdateRuleFunction
 
 
@@ -25,6 +26,7 @@ def pretrain(
     objective: ObjectiveFunction = next_token_loss,
     dataset: DatasetFunction | None = None,
     update_rule: UpdateRuleFunction | None = None,
+    callbacks: Sequence[Callback] = (),
     extra_flags: ExtraFlags | None = None,
     argv: Sequence[str] | None = None,
 ) -> None:
@@ -37,6 +39,10 @@ def pretrain(
             without_effect = tuple(name for name in config.flags_without_effect if name not in LOCAL_RANK_FLAGS)
             config = dataclasses.replace(config, flags_without_effect=without_effect)
         recipe = Recipe(model, objective, dataset, update_rule)
+        if callbacks:
+            from megalite.training.callbacks import check_callbacks
+
+            check_callbacks(callbacks)
 
         # Imports are late, so that --help and a wrong flag do not wait for torch, and an early signal is caught.
         if config.run.dry_run:
@@ -54,7 +60,7 @@ def pretrain(
                 from megalite.training.loop import train
 
                 with launch(config) as mpu:
-                    train(config, mpu, recipe, requests)
+                    train(config, mpu, recipe, requests, callbacks)
 
 
 def stored_flags(given: Mapping[str, Any]) -> Mapping[str, Any]:

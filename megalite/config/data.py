@@ -23,6 +23,8 @@ TOKENIZER_NEEDS: dict[str, tuple[str, ...]] = {
 }
 
 _CYCLIC = Requirement("--dataloader-type cyclic", lambda c: c.data.dataloader_type == "cyclic")
+_FIM = Requirement("--fim-data", lambda c: c.fim.fim_data)
+_FRAGMENTS = Requirement("--fim-split-sample", lambda c: c.fim.fim_split_sample)
 _LEGACY = Requirement("the legacy SentencePieceTokenizer", lambda c: c.tokenizer.appends_special_tokens)
 
 
@@ -33,7 +35,9 @@ class DataConfig(Section):
     RESUME = "checked"  # by the content of the files and the order of the samples
 
     seq_length: int = flag(REQUIRED, "tokens in a sample", at_least=1, resume="listed")
-    data_path: tuple[str, ...] = flag((), "dataset prefixes, or pairs of weight and prefix; --split divides them")
+    data_path: tuple[str, ...] = flag(
+        (), "prefixes, folders or globs, each with a weight before it or none; --split cuts them"
+    )
     split: str | None = flag(None, f"proportions of training, validation and test data ({DEFAULT_SPLIT})")
     train_data_path: tuple[str, ...] = flag((), "like --data-path, but all for training")
     valid_data_path: tuple[str, ...] = flag((), "like --data-path, but all for validation")
@@ -95,6 +99,33 @@ class DataConfig(Section):
             parse_split(self.split)
         except ValueError as error:
             yield f"--split {self.split}: {error}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FIMConfig(Section):
+    """Fill-in-the-middle."""
+
+    fim_data: bool = flag(False, "rearrange documents so that their middle comes last")
+    fim_rate: float | None = flag(None, "share of the documents (0.5)", at_least=0, at_most=1, needs=_FIM)
+    fim_spm_rate: float = flag(0.5, "share of those with the suffix first", at_least=0, at_most=1, needs=_FIM)
+    fim_split_sample: str | None = flag(None, "token that divides a document into fragments, such as files", needs=_FIM)
+    fim_fragment_rate: float = flag(
+        0.5, "share of a chosen document's fragments", at_least=0, at_most=1, needs=[_FIM, _FRAGMENTS]
+    )
+    fim_no_prefix: str | None = flag(None, "leave a text that begins with this as it is", needs=_FIM)
+    fim_prefix_token: str = flag("<fim_prefix>", "token before the prefix", needs=_FIM)
+    fim_middle_token: str = flag("<fim_middle>", "token before the middle", needs=_FIM)
+    fim_suffix_token: str = flag("<fim_suffix>", "token before the suffix", needs=_FIM)
+    fim_pad_token: str = flag("<fim_pad>", "token that fills up a sample that has become shorter", needs=_FIM)
+    fim_eod_token: str = flag("<|endoftext|>", "token that ends a document", needs=_FIM)
+
+    @property
+    def rate(self) -> float:
+        return 0.5 if self.fim_rate is None else self.fim_rate
+
+    def problems(self) -> Iterator[str]:
+        if self.fim_rate and not self.fim_data:
+            yield "--fim-rate needs --fim-data, although in BigCode's fork it turns fill-in-the-middle on alone"
 
 
 def parse_split(text: str | None) -> list[float]:
@@ -183,6 +214,8 @@ class PreprocessConfig(Section):
     input: tuple[str, ...] = flag(REQUIRED, "files or glob patterns: JSON Lines, JSON arrays, Parquet or text")
     output_prefix: str = flag(REQUIRED, "P gives P_KEY_document.bin and .idx for each key")
     json_keys: tuple[str, ...] = flag(("text",), "fields to tokenize, each a string or a list of strings")
+    chat: bool = flag(False, "the field, then by default messages, is a conversation; only the assistant has a loss")
+    chat_template: str | None = flag(None, "Jinja file for --chat (the tokenizer's template)")
     plain_text: str | None = flag(
         None, "the input is plain text, with one document in each of these", choices=("line", "paragraph", "file")
     )
@@ -197,6 +230,10 @@ class PreprocessConfig(Section):
         yield from _output_prefix_problems(self.output_prefix)
         if len(set(self.json_keys)) < len(self.json_keys):
             yield "--json-keys names a key twice"
+        if self.chat_template is not None and not self.chat:
+            yield "--chat-template needs --chat"
+        if self.chat and self.plain_text:
+            yield "--chat reads records with messages, and --plain-text reads none; drop one"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megalite.config.batch_sizes import BatchSizes
-from megalite.config.data import DataConfig, TokenizerConfig
+from megalite.config.data import DataConfig, FIMConfig, TokenizerConfig
 from megalite.config.flags import freeze
 from megalite.config.model import ModelConfig
 from megalite.config.parallel import ComputeConfig, ParallelConfig
@@ -40,6 +40,7 @@ class Config:
     pipeline: PipelineConfig
     compute: ComputeConfig
     data: DataConfig
+    fim: FIMConfig
     tokenizer: TokenizerConfig
     checkpoint: CheckpointConfig
     logging: LoggingConfig
@@ -90,7 +91,7 @@ class Config:
 
     @property
     def global_batch_size(self) -> int:
-        """The batch size of evaluation, and of training after any ramp-up. It converts iterations to samples."""
+        """That of training after any ramp-up, and by default of evaluation. It converts iterations to samples."""
         run = self.run
         if run.step_batch_size_schedule is not None and not run.global_batch_size:
             return self.batch_sizes.sizes[-1]
@@ -124,13 +125,24 @@ class Config:
         return self.run.train_iters or iteration + self.batch_sizes.steps_within(self.train_samples, consumed_samples)
 
     @property
+    def eval_batch_size(self) -> int:
+        return self.run.eval_global_batch_size or self.global_batch_size
+
+    @property
+    def eval_samples(self) -> int:
+        """The samples of the test, and of a validation without --full-validation."""
+        return max(self.run.eval_iters, 0) * self.eval_batch_size
+
+    @property
     def split_sizes(self) -> tuple[int, int, int]:
         """The training, validation and test samples that Megatron asks its datasets for."""
-        eval_samples = max(self.run.eval_iters, 0) * self.global_batch_size
+        run = self.run
         validations = 1  # at the end
-        if self.run.eval_interval:
-            validations += self.train_iters // self.run.eval_interval
-        return self.train_samples, validations * eval_samples, eval_samples
+        if run.eval_interval:
+            left_out = (run.start_eval_at_iter or 0) // run.eval_interval
+            validations += max(self.train_iters // run.eval_interval - left_out, 0)
+        valid = validations * self.eval_samples
+        return self.train_samples, max(valid, 1) if run.full_validation else valid, self.eval_samples
 
     def builtin_flags(self) -> dict[str, Any]:
         """Return the value of each of megalite's flags, by field name."""

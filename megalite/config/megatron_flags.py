@@ -282,6 +282,10 @@ def _data_differences(config: Config) -> Iterator[str]:
         yield "--reset-attention-mask holds on flash and fused attention too"
     elif data.reset_position_ids and config.model.positions == "rope":
         yield "--reset-position-ids also restarts rotary positions; drop it to keep Megatron's"
+    if config.fim.fim_data:
+        yield "--fim-data draws other random numbers, which no layout or resume changes, and its padding has no loss"
+    if config.run.full_validation:
+        yield "--full-validation joins the documents in their stored order, and also scores the last, partial sample"
     if config.run.rampup_batch_size:
         yield "--rampup-batch-size is honoured, as up to Megatron 0.17"
     if config.run.step_batch_size_schedule is not None and config.run.global_batch_size is None:
@@ -307,7 +311,7 @@ def _batch_size_schedule_differences(config: Config) -> Iterator[str]:
             f"with --step-batch-size-schedule the learning rate and the data are laid out for {ours} samples an "
             f"iteration, not {theirs}; for Megatron's rates, give {' '.join(equivalent)} and no --lr-*-iters"
         )
-    if ours != theirs and run.eval_iters > 0:
+    if ours != theirs and run.eval_iters > 0 and not run.eval_global_batch_size:
         nearest = max(1, round(run.eval_iters * theirs / ours))
         yield (
             f"with --step-batch-size-schedule an evaluation takes {ours} samples an iteration, not {theirs}; "

@@ -79,6 +79,13 @@ def parse_job(
     )
 
 
+def config_from_values(values: Mapping[str, Any]) -> Config:
+    """Validate a job that a command has put together from field values, for the launcher's ranks."""
+    config = _build_config(values, launcher_env.world_size(default=0), frozenset())
+    refuse(list(job_problems(config, own_data=False)))
+    return config
+
+
 def expand_job_flags(parser: FlagParser, argv: Sequence[str]) -> list[str]:
     """Like `parser.expand`, for a command line that may have Megatron's other flags too."""
     return parser.expand(argv, {name: flag.syntax for name, (flag, _) in flag_table().rows.items()})

@@ -1,13 +1,15 @@
 """Flags of the training loop: run length, optimizer, learning rate, checkpoints, logging, profiling, verification."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from megalite.config.flags import REQUIRED, Requirement, Section, flag, flag_name
 from megalite.config.parallel import ADAM, BF16, DTYPES, NOT_FP64
+from megalite.errors import UserError
 
 _DRY_RUN = Requirement("--dry-run", lambda c: c.run.dry_run)
+_ONE_SET = Requirement("one blend, not --multiple-validation-sets", lambda c: not c.run.multiple_validation_sets)
 _SIGNAL_HANDLER = Requirement("--exit-signal-handler", lambda c: c.run.exit_signal_handler)
 _SGD = Requirement("--optimizer sgd", lambda c: c.optimizer.optimizer == "sgd")
 _MUON = Requirement("--optimizer muon", lambda c: c.optimizer.uses_muon)
@@ -47,7 +49,12 @@ class RunConfig(Section):
     )
     eval_interval: int | None = flag(None, "steps between validations (only at the end)", at_least=0)
     eval_iters: int = flag(100, "global batches in a validation or the test; 0 or less turns both off")
-    eval_per_corpus: bool = flag(False, "also report the validation loss of each corpus of a blend")
+    eval_global_batch_size: int | None = flag(None, "samples in each of those (--global-batch-size)", at_least=1)
+    start_eval_at_iter: int | None = flag(None, "no validation comes before this step", at_least=0)
+    eval_per_corpus: bool = flag(False, "also report the validation loss of each corpus of a blend", needs=_ONE_SET)
+    full_validation: bool = flag(False, "each validation reads all of the validation data, once")
+    multiple_validation_sets: bool = flag(False, "each validation corpus is a set with its own loss, not in a blend")
+    validation_set_names: tuple[str, ...] = flag((), "a name for each of those sets (0, 1, ...)")
     skip_train: bool = flag(False, "only evaluate, on the validation and the test data")
     dry_run: bool = flag(False, "check the flags and files, and describe the job, for --world-size ranks")
     gpu_type: str = flag(
@@ -71,6 +78,23 @@ class RunConfig(Section):
     seed: int = flag(1234, "seed of initial weights, data order and dropout", at_least=0, below=2**32, resume="listed")
 
     @property
+    def blends_validation(self) -> bool:
+        """Whether a validation reads the next samples of one blend, which has a place in the data record."""
+        return not (self.full_validation or self.multiple_validation_sets)
+
+    def validates_at(self, iteration: int) -> bool:
+        """Whether a validation follows this step, besides the one at the end of the run."""
+        is_due = bool(self.eval_interval and iteration % self.eval_interval == 0)
+        return is_due and iteration >= (self.start_eval_at_iter or 0)
+
+    def set_names(self, count: int) -> Sequence[str]:
+        """Return the names of that many sets of --multiple-validation-sets."""
+        names = self.validation_set_names
+        if names and len(names) != count:
+            raise UserError(f"--validation-set-names has {len(names)} names, but there are {count} validation sets")
+        return names or [str(index) for index in range(count)]
+
+    @property
     def stop_signal(self) -> signal.Signals | None:
         """The signal that --exit-signal names, or None if a process cannot catch it."""
         name = self.exit_signal.upper().removeprefix("SIG")
@@ -82,6 +106,10 @@ class RunConfig(Section):
     def problems(self) -> Iterator[str]:
         if self.stop_signal is None:
             yield f"--exit-signal {self.exit_signal} is not a signal that can be caught, as SIGTERM and SIGUSR1 are"
+        if self.validation_set_names and not self.multiple_validation_sets:
+            yield "--validation-set-names needs --multiple-validation-sets"
+        if len(set(self.validation_set_names)) < len(self.validation_set_names):
+            yield "--validation-set-names has a name twice"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -290,6 +318,10 @@ class LoggingConfig(Section):
     log_throughput: bool = flag(False, "log TFLOP/s per GPU")
     log_params_norm: bool = flag(False, "log the norm of the weights")
     log_num_zeros_in_grad: bool = flag(False, "log the number of gradient elements that are zero")
+    log_layer_stats_interval: int | None = flag(
+        None, "steps between records of each layer's norms and load, and of the loss by corpus", at_least=0
+    )
+    moe_per_layer_logging: bool = flag(False, "record each router's losses and load in every record")
     tensorboard_dir: str | None = flag(None, "write TensorBoard events here")
     tensorboard_log_interval: int = flag(1, "steps between TensorBoard and W&B records", at_least=1)
     tensorboard_queue_size: int = flag(1000, "events that TensorBoard buffers before it writes", at_least=1)
@@ -302,6 +334,10 @@ class LoggingConfig(Section):
     wandb_exp_name: str | None = flag(None, "name of the W&B run", needs=_WANDB)
     wandb_entity: str | None = flag(None, "W&B team or user", needs=_WANDB)
     wandb_save_dir: str | None = flag(None, "folder for W&B's files (wandb in the --save folder)", needs=_WANDB)
+
+    @property
+    def has_dashboard(self) -> bool:
+        return bool(self.tensorboard_dir or self.wandb_project)
 
 
 @dataclass(frozen=True, kw_only=True)

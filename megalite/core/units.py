@@ -51,6 +51,16 @@ class Microbatch:
     first_sample: int
 
 
+@dataclass(frozen=True)
+class Measurements:
+    """What a rank's forward passes of one step leave for training/diagnostics.py."""
+
+    # From the head, which has them anyway: its samples' numbers in the run, and their tokens' losses and weights.
+    token_losses: list[tuple[range, Tensor, Tensor]] = field(default_factory=list)
+    # Each unit's output, as its sum of squares and its size. It is None unless they are wanted.
+    activations: list[tuple["Unit", Tensor, int]] | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Context:
     """What every unit sees of one microbatch. It is an argument because a pipeline has several in flight."""
@@ -63,6 +73,7 @@ class Context:
     mean_counts: Mapping[TokenCounter, Tensor] = field(default_factory=dict)  # the same for `Objective.token_counters`
     loss_gradient: float = 1.0  # d(objective) / d(a loss): the loss scale over the number of losses
     sink: GradientSink | None = None
+    measurements: Measurements | None = None
     kv_cache: dict[nn.Module, Any] | None = None  # in generation: what each sequence mixer keeps of earlier tokens
     aux_outputs: list["AuxOutput"] = field(default_factory=list)  # the stage takes them after each unit
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)

@@ -6,26 +6,29 @@ Training, the dry run and `megalite index` all go through it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import itertools
+from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megalite.config.flags import refuse
 from megalite.config.job import Config
+from megalite.config.training import RunConfig
 from megalite.data.blending import BlendedDataset, blend_entry, cached_blend_indices
+from megalite.data.fim import FillInTheMiddle
 from megalite.data.gpt_dataset import ChainedDataset, Corpus, GPTDataset, GPTIndices, build_gpt_indices, gpt_index_bytes
 from megalite.data.index_cache import ArraySlice, BuildProgress, CacheEntry, IndexCache, IndexFootprint, entry_name
-from megalite.data.plan import BlendPhase, DataPlan, DataRecord, Epochs, SampleStream, unblended_plan
+from megalite.data.plan import BlendPhase, DataPlan, DataRecord, Epochs, SampleStream, new_plan, unblended_plan
 from megalite.data.resume import DataResume
-from megalite.data.splits import TRAIN, VALID, Corpora, Split, data_folder
+from megalite.data.splits import TRAIN, VALID, Corpora, Split, data_folder, short_names
 from megalite.data.tokenizer.base import Tokenizer
-from megalite.errors import Report, UserError
+from megalite.data.whole_corpus import whole_dataset
+from megalite.errors import Report, UserError, some_of
 
 if TYPE_CHECKING:
     from megalite.checkpoint.format import RunMetadata
 
+MANY_EPOCHS = 20  # of a training corpus, which the dry run warns of
 
 PhaseDataset = GPTDataset | ChainedDataset | BlendedDataset
 
@@ -114,39 +117,65 @@ class PlannedCorpora:
         if config.run.skip_train:
             sizes[TRAIN] = 0
         self.corpora = Corpora(config.data, tokenizer, sizes, vocab_size, report, dry=dry, progress=progress)
-        self.plans = {index: resume.plan(split, self.corpora) for index, split in self.corpora.splits.items()}
+        planned = [index for index in self.corpora.splits if index != VALID or config.run.blends_validation]
+        self.plans = {index: resume.plan(self.corpora.splits[index], self.corpora) for index in planned}
+        self._vocab_size = vocab_size
         self._resume = resume
         self._builder = DatasetBuilder(vocab_size, self.corpora.cache, config.data.dataloader_inter_document_masking)
 
-        self._per_corpus: dict[str, tuple[Split, DataPlan]] = {}  # for --eval-per-corpus, by name
         valid = self.corpora.splits.get(VALID)
-        if config.run.eval_per_corpus and valid and len(valid.slices) > 1:
-            names = _short_names([corpus_slice.corpus.prefix for corpus_slice in valid.slices])
-            for name, corpus_slice in zip(names, valid.slices, strict=True):
-                alone = replace(valid, slices=[corpus_slice])
-                self._per_corpus[name] = (alone, unblended_plan(alone, config.run.seed))
+        self._valid_sets = _plan_valid_sets(valid, config.run) if valid else {}
 
     def footprint(self) -> IndexFootprint:
         entries = []
         for index, plan in self.plans.items():
             for phase in plan.phases_from(self._resume.consumed[index]):
                 entries += self._builder.entries(plan, phase, self.corpora.splits[index].by_fingerprint())
-        for split, plan in self._per_corpus.values():
-            entries += self._builder.entries(plan, plan.phases[0], split.by_fingerprint())
+        for split, set_plan in self._valid_sets.values():
+            if set_plan:
+                entries += self._builder.entries(set_plan, set_plan.phases[0], split.by_fingerprint())
         return IndexFootprint(entries, self.corpora.cache)
 
     def build(self) -> tuple[dict[int, list[PhaseDataset]], dict[str, PhaseDataset]]:
-        """Return each split's dataset for each phase still to be read, and those of --eval-per-corpus by name."""
+        """Return each split's dataset for each phase still to be read, and the validation sets by name."""
         datasets = {}
         for index, plan in self.plans.items():
             split = self.corpora.splits[index]
             self.corpora.report(_describe_split(split))
             phases = plan.phases_from(self._resume.consumed[index])
             datasets[index] = [self._builder.build(plan, phase, split.by_fingerprint()) for phase in phases]
-        by_corpus = {}
-        for name, (split, plan) in self._per_corpus.items():
-            by_corpus[name] = self._builder.build(plan, plan.phases[0], split.by_fingerprint())
-        return datasets, by_corpus
+        valid_sets: dict[str, PhaseDataset] = {}
+        for name, (split, set_plan) in self._valid_sets.items():
+            if set_plan:
+                valid_sets[name] = self._builder.build(set_plan, set_plan.phases[0], split.by_fingerprint())
+            else:
+                valid_sets[name] = whole_dataset(split, self._vocab_size)
+        for line in self.describe_valid_sets():
+            self.corpora.report(line)
+        return datasets, valid_sets
+
+    def describe_valid_sets(self) -> Iterator[str]:
+        for name, (split, plan) in ({} if VALID in self.plans else self._valid_sets).items():
+            tokens = sum(corpus_slice.tokens for corpus_slice in split.slices)
+            read = "" if plan else ", all of which each validation reads"
+            yield f"validation set {name}: {split.entries[0]} gives it {tokens:,} tokens{read}"
+
+
+def _plan_valid_sets(valid: Split, run: RunConfig) -> dict[str, tuple[Split, DataPlan | None]]:
+    """Return the corpora that are validated on alone, by name. One that is read whole has no plan."""
+    splits = valid.by_entry()
+    if run.blends_validation and not (run.eval_per_corpus and len(splits) > 1):
+        return {}
+    names = run.set_names(len(splits)) if run.multiple_validation_sets else short_names(valid.entries)
+
+    def plan(split: Split) -> DataPlan | None:
+        if run.full_validation:
+            return None
+        if run.multiple_validation_sets or len(split.slices) > 1:
+            return new_plan(split, run.seed, cycle=None)
+        return unblended_plan(split, run.seed)
+
+    return {name: (split, plan(split)) for name, split in zip(names, splits, strict=True)}
 
 
 def _describe_split(split: Split) -> str:
@@ -160,42 +189,54 @@ def _describe_split(split: Split) -> str:
     )
 
 
-def _short_names(prefixes: Sequence[str]) -> list[str]:
-    """Name each corpus by the fewest last components of its path that tell them all apart."""
-    paths = [Path(prefix.removesuffix("_text_document")).parts for prefix in prefixes]
-    for depth in range(1, max(map(len, paths)) + 1):
-        names = [str(Path(*path[-depth:])) for path in paths]
-        if len(set(names)) == len(set(prefixes)):
-            return names
-    return list(prefixes)
-
-
 def describe_data(
     config: Config, tokenizer: Tokenizer, vocab_size: int, resumed: RunMetadata | None, report: Report
 ) -> DataRecord:
     """Make the checks of `open_data`, and say what each corpus is to give. It writes nothing and builds no index."""
     if config.data.needs_eod:
         _ = tokenizer.eod  # raises if the tokenizer has none
+    if config.fim.fim_data:
+        FillInTheMiddle(config.fim, tokenizer, config.run.seed)  # raises if the tokenizer lacks a token
     resume = DataResume(config, resumed)
     planned = PlannedCorpora(config, tokenizer, vocab_size, resume, report, dry=True)
-    for index, split in planned.corpora.splits.items():
+    for index in planned.plans:
         consumed = resume.consumed[index]
         samples = resume.needed[index] - consumed
         after = f" after the first {consumed:,}" if consumed else ""
+        split = planned.corpora.splits[index]
         report(f"{split.name} data: {samples:,} samples{after}")
-        for corpus_slice, share in zip(split.slices, split.shares(), strict=True):
-            tokens = round(samples * share) * config.data.seq_length
-            report(
-                f"  {corpus_slice.corpus.prefix}: weight {share:.4g}, {len(corpus_slice.documents):,} documents, "
-                f"{corpus_slice.tokens:,} tokens; the run reads {tokens:,} tokens, "
-                f"{tokens / corpus_slice.tokens:,.2f} epochs"
-            )
+        for line in _describe_reading(split, samples):
+            report(line)
+    for line in planned.describe_valid_sets():
+        report(line)
     footprint = planned.footprint()
     report(footprint.describe())
     for problem in footprint.problems(ranks_on_node=1):
         report(f"warning: on this machine, {problem}")  # the job's nodes may be larger
     resume.report_changes(report, user_dataset=False)
     return resume.record(planned.plans)
+
+
+def _describe_reading(split: Split, samples: int) -> Iterator[str]:
+    """Say what each entry of the blend gives to that many samples."""
+    shares = iter(split.shares())
+    repeated = []
+    for entry in split.by_entry():
+        share = sum(itertools.islice(shares, len(entry.slices)))
+        documents = sum(len(corpus_slice.documents) for corpus_slice in entry.slices)
+        tokens = sum(corpus_slice.tokens for corpus_slice in entry.slices)
+        read = round(samples * share) * split.config.seq_length
+        name = entry.slices[0].corpus.prefix
+        if len(entry.slices) > 1:
+            name = f"{entry.entries[0]} ({len(entry.slices):,} shards)"
+        yield (
+            f"  {name}: weight {share:.4g}, {documents:,} documents, {tokens:,} tokens; "
+            f"the run reads {read:,} tokens, {read / tokens:,.2f} epochs"
+        )
+        if read > MANY_EPOCHS * tokens:
+            repeated.append(f"{name} {read / tokens:,.0f} times")
+    if repeated and split.index == TRAIN and not split.config.mock_data:
+        yield f"warning: the run reads {some_of(repeated)}; check the weights, the paths and the run's length"
 
 
 def build_indices(

@@ -6,19 +6,16 @@
 
 from __future__ import annotations
 
-import bisect
+import math
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from megalite import launcher_env
 from megalite.config.batch_sizes import BatchSizes
@@ -26,13 +23,16 @@ from megalite.config.flags import refuse
 from megalite.config.job import Config
 from megalite.core.comm import Group, all_ranks_or_raise
 from megalite.core.mpu import MPU
+from megalite.core.sharding import round_up
 from megalite.core.units import Microbatch
 from megalite.data.builder import PlannedCorpora
-from megalite.data.gpt_dataset import PackedSample, first_invalid_token
+from megalite.data.collator import ON_HOST, Collator
+from megalite.data.fim import FillInTheMiddle, FIMDataset
 from megalite.data.index_cache import REPORT_SECONDS, BuildProgress
 from megalite.data.open_files import DataFile
-from megalite.data.plan import BlendPhase, CyclicLayout, DataPlan
+from megalite.data.plan import DataPlan
 from megalite.data.resume import DataResume
+from megalite.data.sampler import Dataset, Sampler
 from megalite.data.splits import TEST, TRAIN, VALID, Corpora, Split
 from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import Report, UserError, some_of
@@ -42,152 +42,6 @@ if TYPE_CHECKING:
     from megalite.checkpoint.format import RunMetadata
 
 PREFETCH_STEPS = 2
-_ON_HOST = "longest_document"  # the host gives it to the attention kernels, and could not read it back without a sync
-
-
-class Dataset(Protocol):
-    """An item is a mapping of tensors or arrays, or an array of seq + 1 token ids."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> Any: ...
-
-
-class Sampler:
-    """Item i is the sample that is read after i consumed samples, in any parallel layout.
-
-    It gives the orders of Megatron's `MegatronPretrainingSampler` (--dataloader-type single) and
-    `MegatronPretrainingRandomSampler` (cyclic). It takes the phases that are still to be read, with their datasets.
-    """
-
-    def __init__(self, phases: Sequence[BlendPhase], datasets: Sequence[Dataset], length: int) -> None:
-        self._phases = phases
-        self._datasets = datasets
-        self._length = max(length, phases[-1].start + phases[-1].size)
-        self._permutation = lru_cache(maxsize=2)(_permutation)
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, consumed: int) -> Any:
-        dataset, index = self.find(consumed)
-        return dataset[index]
-
-    def find(self, consumed: int) -> tuple[Any, int]:
-        """Return the dataset that holds a sample, and its index there."""
-        number = max(bisect.bisect_right(self._phases, consumed, key=lambda phase: phase.start) - 1, 0)
-        phase = self._phases[number]
-        position = consumed - phase.start
-        index = self._cyclic_index(position, phase.size, phase.cycle) if phase.cycle else position % phase.size
-        return self._datasets[number], index
-
-    def _cyclic_index(self, position: int, size: int, cycle: CyclicLayout) -> int:
-        cycle_size = cycle.cycle_size(size)
-        per_rank = cycle_size // cycle.dp_size
-        epoch, position = divmod(position, cycle_size)
-        round_index, position = divmod(position, cycle.round_size)
-        rank, row = divmod(position, cycle.micro_batch_size)
-        local_index = round_index * cycle.micro_batch_size + row  # among this DP rank's samples of the epoch
-        if cycle.data_sharding:
-            return rank * per_rank + int(self._permutation(per_rank, epoch)[local_index])
-        shuffled = size - size % cycle.micro_batch_size
-        # A rank that is dealt a whole microbatch more than the others reads it in place of the next epoch's first.
-        has_spare = cycle_size + cycle.round_size - cycle.dp_size + rank < shuffled
-        if has_spare and round_index == 0 and epoch > 0 and (cycle_size > cycle.round_size or epoch % 2 == 1):
-            epoch -= 1
-            local_index += per_rank
-        return int(self._permutation(shuffled, epoch)[local_index * cycle.dp_size + rank])
-
-
-def _permutation(size: int, epoch: int) -> Tensor:
-    """As in Megatron, --seed does not enter."""
-    dtype = torch.int32 if size < 2**31 else torch.int64
-    return torch.randperm(size, generator=torch.Generator().manual_seed(epoch), dtype=dtype, device="cpu")
-
-
-class Collator:
-    """Stacks items into a microbatch. For token ids it adds labels, the loss mask, positions and document bounds."""
-
-    def __init__(self, config: Config, tokenizer: Tokenizer | None, vocab_size: int = 0, row: int = 0) -> None:
-        """`row` is this rank's index on the second axis of 2D TP, which shards the microbatch."""
-        if config.data.needs_eod and tokenizer is None:
-            raise UserError("--eod-mask-loss and the --reset flags need a tokenizer, for its end-of-document id")
-        self._config = config.data
-        self._dtype = getattr(torch, config.compute.precision)
-        self._eod = tokenizer.eod if tokenizer and config.data.needs_eod else -1
-        self._pad = tokenizer.pad if tokenizer else None
-        self._vocab_size = vocab_size
-        self._row = row
-        self._rows = config.parallel.tp_grid[0]
-
-    def __call__(self, items: list[Any]) -> dict[str, Tensor]:
-        if isinstance(items[0], PackedSample):
-            starts_document = np.stack([item.starts_document[:-1] for item in items])
-            return self._from_token_ids([item.tokens for item in items], starts_document)
-        if self._config.dataloader_inter_document_masking:
-            raise UserError(
-                "--dataloader-inter-document-masking needs the document bounds of a .idx file; "
-                "with a dataset function, give --reset-attention-mask and --reset-position-ids"
-            )
-        if not isinstance(items[0], Mapping):
-            return self._from_token_ids(items)
-        if self._config.needs_eod:
-            raise UserError("--eod-mask-loss and the --reset flags apply only to a dataset whose items are token ids")
-        tensors = {}
-        for name in items[0]:
-            tensor = torch.stack([torch.as_tensor(item[name]) for item in items])
-            tensors[name] = tensor.to(self._dtype) if tensor.is_floating_point() and name != "loss_mask" else tensor
-        if "document_ids" in tensors and tensors["document_ids"].dim() == 2:
-            for name, tensor in self._bounds_of_own_documents(tensors["document_ids"]).items():
-                tensors.setdefault(name, tensor)
-        return tensors
-
-    def _bounds_of_own_documents(self, document_ids: Tensor) -> dict[str, Tensor]:
-        starts_document = torch.ones_like(document_ids, dtype=torch.bool)
-        starts_document[:, 1:] = document_ids[:, 1:] != document_ids[:, :-1]
-        bounds = self._document_bounds(starts_document.numpy())
-        documents = sum(len(sample.unique()) for sample in document_ids)
-        if documents < starts_document.sum():  # a document goes on after another one, which only a mask can express
-            del bounds["document_offsets"]
-        return bounds
-
-    def _document_bounds(self, starts_document: np.ndarray) -> dict[str, Tensor]:
-        """Return cu_seqlens of this rank's samples, and each sample's max_seqlen. On the device they need a sync."""
-        local_starts = np.split(starts_document, self._rows)[self._row]
-        offsets = np.append(np.flatnonzero(local_starts), local_starts.size).astype(np.int32)
-        longest = [np.diff(np.flatnonzero(starts), append=len(starts)).max() for starts in starts_document]
-        return {"document_offsets": torch.from_numpy(offsets), _ON_HOST: torch.from_numpy(np.array(longest))}
-
-    def _from_token_ids(self, samples: list[Any], starts_document: np.ndarray | None = None) -> dict[str, Tensor]:
-        config = self._config
-        if any(np.shape(sample) != (config.seq_length + 1,) for sample in samples):
-            raise UserError(f"a dataset's item must be a dict, or --seq-length + 1 = {config.seq_length + 1} token ids")
-        text = np.stack(samples).astype(np.int64)  # [batch, seq + 1]
-        invalid = first_invalid_token(text, self._vocab_size) if self._vocab_size else None
-        if invalid is not None:
-            raise UserError(
-                f"the dataset has the id {text.flat[invalid]}, outside the vocabulary of {self._vocab_size}"
-            )
-        tokens = text[:, :-1].copy()
-        labels = text[:, 1:].copy()
-        is_eod = tokens == self._eod
-        if starts_document is None:
-            starts_document = np.ones_like(is_eod)  # a sample's first token, and each token after an EOD
-            starts_document[:, 1:] = is_eod[:, :-1]
-
-        positions = np.tile(np.arange(config.seq_length), (len(tokens), 1))
-        if config.reset_position_ids or config.dataloader_inter_document_masking:
-            positions -= np.maximum.accumulate(np.where(starts_document, positions, 0), axis=1)
-        loss_mask = ~is_eod if config.eod_mask_loss else np.ones_like(is_eod)
-        if self._pad is not None:
-            loss_mask &= labels != self._pad
-
-        arrays = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": positions}
-        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        if config.masks_documents:
-            tensors["document_ids"] = torch.from_numpy(starts_document.cumsum(axis=1))
-            tensors |= self._document_bounds(starts_document)
-        return tensors
 
 
 def _prefetch_thread(device: torch.device) -> ThreadPoolExecutor:
@@ -208,12 +62,13 @@ class BatchLoader:
         sizes: BatchSizes | None = None,
         thread: ThreadPoolExecutor | None = None,
     ) -> None:
-        """Without `sizes`, every step has the full global batch, as in an evaluation. Loaders may share a `thread`."""
+        """Without `sizes`, its batches are those of an evaluation. Loaders may share a `thread`."""
         self._samples = samples
         self._collate = collate
         self._micro_batch_size = config.run.micro_batch_size
         self._mpu = mpu
-        self._sizes = sizes or BatchSizes.constant(config.global_batch_size)
+        self._round_size = self._micro_batch_size * mpu.dp.size  # one microbatch on each DP rank
+        self._sizes = sizes or BatchSizes.constant(round_up(config.eval_batch_size, self._round_size))
         self._thread = thread or _prefetch_thread(mpu.device)
         self._prefetched: dict[int, Future[list[Microbatch]]] = {}  # by consumed samples
 
@@ -229,11 +84,18 @@ class BatchLoader:
         microbatches = []
         for batch in self._prefetched.pop(consumed).result():
             tensors = {
-                name: x if name == _ON_HOST else x.to(self._mpu.device, non_blocking=True)
+                name: x if name == ON_HOST else x.to(self._mpu.device, non_blocking=True)
                 for name, x in batch.tensors.items()
             }
             microbatches.append(Microbatch(tensors, batch.first_sample))
         return microbatches
+
+    def load_range(self, samples: range) -> Iterator[list[Microbatch]]:
+        """Yield batches that cover these samples. The last is filled up with others, which are given no loss."""
+        size = self._sizes.at(samples.start)
+        for start in samples[::size]:
+            rounds = math.ceil((samples.stop - start) / self._round_size)
+            yield [_without_loss_from(microbatch, samples.stop) for microbatch in self.load(start)[:rounds]]
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -244,7 +106,7 @@ class BatchLoader:
         microbatches = []
         for number in range(self._sizes.at(consumed) // (size * dp.size)):
             first = consumed + (number * dp.size + dp.index) * size
-            # Only prefetching gets past the end.
+            # Only prefetching, and what fills up an evaluation's last batch, get past the end.
             tensors = self._collate([self._samples[index % len(self)] for index in range(first, first + size)])
             if self._mpu.device.type == "cuda":
                 tensors = {name: x.pin_memory() for name, x in tensors.items()}
@@ -252,14 +114,29 @@ class BatchLoader:
         return microbatches
 
 
+def _without_loss_from(microbatch: Microbatch, first_unwanted: int) -> Microbatch:
+    wanted = max(first_unwanted - microbatch.first_sample, 0)
+    loss_mask = microbatch.tensors.get("loss_mask")
+    if loss_mask is None or wanted >= len(loss_mask):  # `_check_eval_padding` has refused what cannot be masked
+        return microbatch
+    loss_mask = loss_mask.clone()
+    loss_mask[wanted:] = 0
+    return Microbatch({**microbatch.tensors, "loss_mask": loss_mask}, microbatch.first_sample)
+
+
 @dataclass(frozen=True, kw_only=True)
 class JobData:
     train: BatchLoader
-    valid: BatchLoader | None
+    valid: BatchLoader | None  # the blend; None also with --full-validation or --multiple-validation-sets
     test: BatchLoader | None
-    valid_by_corpus: dict[str, BatchLoader]  # with --eval-per-corpus
+    valid_sets: dict[str, BatchLoader]  # each corpus alone, by name: with those flags, or with --eval-per-corpus
+    corpus_of: Callable[[int], str | None]  # names the corpus of a training sample, given its number in the run
     record: dict[str, Any] | None  # for `RunMetadata.data`
     files: Sequence[DataFile] = ()  # the same on every rank
+
+    @property
+    def validates(self) -> bool:
+        return self.valid is not None or bool(self.valid_sets)
 
     def check_files(self, world: Group, report: Report) -> None:
         """All ranks call this before a save. If any has noticed a changed file, all raise the error that names it.
@@ -285,7 +162,7 @@ class JobData:
             report(f"warning: {some_of(paths)}: {warning}")
 
     def close(self) -> None:
-        for loader in (self.train, self.valid, self.test, *self.valid_by_corpus.values()):
+        for loader in (self.train, self.valid, self.test, *self.valid_sets.values()):
             if loader is not None:
                 loader.close()
 
@@ -304,19 +181,23 @@ def open_data(
     resume = DataResume(config, resumed)
     collate = Collator(config, tokenizer, vocab_size, mpu.row.index)
     files: Sequence[DataFile] = ()
-    by_corpus: Mapping[str, Dataset] = {}
+    corpus_names: Mapping[str, str] = {}  # by prefix
+    valid_sets: Mapping[str, Dataset]
+    fim = None
     datasets: Mapping[int, Sequence[Dataset]]  # for each split, one for each phase that is still to be read
     if user_datasets is not None:
         for note in config.data.notes_for_own_dataset():
             report(note)
         torch.manual_seed(config.run.seed)
-        returned = user_datasets(resume.sizes)
+        returned, valid_sets = _check_user_datasets(user_datasets(resume.sizes), config)
         plans = _plan_user_datasets(returned, config, resume, report)
         datasets = {
             index: [returned[index]] * len(plan.phases_from(resume.consumed[index])) for index, plan in plans.items()
         }
     else:
         assert tokenizer is not None
+        if config.fim.fim_data:
+            fim = FillInTheMiddle(config.fim, tokenizer, config.run.seed)
         heartbeat = _Heartbeat(mpu.world, 60 * config.parallel.distributed_timeout_minutes, report)
         progress = BuildProgress(report, heartbeat.beat, heartbeat.interval)
         # The first rank of each node builds the indices. The others then find them in the cache, and share its pages.
@@ -327,38 +208,82 @@ def open_data(
         if builds:
             ranks_on_node = launcher_env.local_world_size()
             refuse(planned.footprint().problems(ranks_on_node)[:1])
-        datasets, by_corpus = planned.build()
+        datasets, valid_sets = planned.build()
         progress.close()
         if builds:
             heartbeat.barrier()
         heartbeat.barrier()  # the others have to read the indices too
-        _check_same_data(planned.corpora, mpu.world)
+        check_same_data(planned.corpora, mpu.world)
         plans = planned.plans
         files = planned.corpora.files
+        if TRAIN in plans:
+            corpus_names = planned.corpora.splits[TRAIN].names_by_prefix()
     resume.report_changes(report, user_dataset=user_datasets is not None)
-    if config.run.eval_per_corpus and not by_corpus:
+    if config.run.eval_per_corpus and len(valid_sets) < 2:
         report("--eval-per-corpus has no effect, since the validation data is not a blend")
+    if not valid_sets and not config.run.blends_validation:
+        report("warning: there is no validation data for --full-validation or --multiple-validation-sets")
 
     samplers = {
         index: Sampler(plan.phases_from(resume.consumed[index]), datasets[index], resume.needed[index])
         for index, plan in plans.items()
     }
-    loader = partial(BatchLoader, collate=collate, config=config, mpu=mpu)
+
+    def loader(samples: Dataset, split: int, **options: Any) -> BatchLoader:
+        if fim and not (split == VALID and config.run.full_validation):  # whole sets are scored as they are
+            samples = FIMDataset(samples, fim, split)
+        return BatchLoader(samples, collate, config, mpu, **options)
+
+    def corpus_of(consumed: int) -> str | None:
+        if not corpus_names:
+            return None
+        dataset, index = samplers[TRAIN].find(consumed)
+        return corpus_names[dataset.locate(index)[0].corpus.prefix]
+
     thread = _prefetch_thread(mpu.device)  # shared, since there may be thousands of corpora
     return JobData(
-        train=loader(samplers.get(TRAIN, ()), sizes=config.batch_sizes),  # empty with --skip-train
-        valid=loader(samplers[VALID]) if VALID in samplers else None,
-        test=loader(samplers[TEST]) if TEST in samplers else None,
-        valid_by_corpus={name: loader(dataset, thread=thread) for name, dataset in by_corpus.items()},
+        train=loader(samplers.get(TRAIN, ()), TRAIN, sizes=config.batch_sizes),  # empty with --skip-train
+        valid=loader(samplers[VALID], VALID) if VALID in samplers else None,
+        test=loader(samplers[TEST], TEST) if TEST in samplers else None,
+        valid_sets={name: loader(dataset, VALID, thread=thread) for name, dataset in valid_sets.items()},
+        corpus_of=corpus_of,
         record=resume.record(plans).to_json(),
         files=files,
     )
 
 
-def _plan_user_datasets(datasets: Any, config: Config, resume: DataResume, report: Report) -> dict[int, DataPlan]:
-    """Check what the user's dataset function returned, and plan each split that is read."""
-    if not isinstance(datasets, tuple | list) or len(datasets) != 3 or datasets[TRAIN] is None:
+def _check_user_datasets(returned: Any, config: Config) -> tuple[Sequence[Any], dict[str, Dataset]]:
+    """Return the three datasets of the user's function, and apart from them the validation sets that need no plan."""
+    if not isinstance(returned, tuple | list) or len(returned) != 3 or returned[TRAIN] is None:
         raise UserError("the dataset function must return (train, valid, test), of which the last two may be None")
+    train, valid, test = returned
+    run = config.run
+    sets = {} if valid is None or not config.split_sizes[VALID] else {"validation": valid}
+    if sets and run.multiple_validation_sets:
+        if not isinstance(valid, Mapping) or not all(map(len, valid.values())):
+            raise UserError("with --multiple-validation-sets, valid must be a dict of datasets by name, none empty")
+        sets = dict(zip(run.set_names(len(valid)) if run.validation_set_names else valid, valid.values(), strict=True))
+    sets = {name: dataset for name, dataset in sets.items() if len(dataset)}
+    for dataset in sets.values():
+        _check_eval_padding(dataset, len(dataset) if run.full_validation else config.eval_samples, config)
+    if test is not None and len(test):
+        _check_eval_padding(test, config.eval_samples, config)
+    return (returned, {}) if run.blends_validation else ((train, None, test), sets)
+
+
+def _check_eval_padding(dataset: Dataset, samples: int, config: Config) -> None:
+    round_size = config.run.micro_batch_size * config.data_parallel_size
+    if samples % round_size and isinstance(dataset[0], Mapping) and "loss_mask" not in dataset[0]:
+        raise UserError(
+            f"an evaluation has {samples:,} samples, which micro-batch x DP = {round_size} does not divide, and the "
+            "dataset's items have no loss_mask to leave others out with; add one, or change a size"
+        )
+
+
+def _plan_user_datasets(
+    datasets: Sequence[Any], config: Config, resume: DataResume, report: Report
+) -> dict[int, DataPlan]:
+    """Plan each split that is read."""
     plans = {}
     for index, dataset in enumerate(datasets):
         if index == TRAIN or (resume.sizes[index] and dataset is not None and len(dataset)):
@@ -379,7 +304,7 @@ def _plan_user_datasets(datasets: Any, config: Config, resume: DataResume, repor
     return plans
 
 
-def _check_same_data(corpora: Corpora, world: Group) -> None:
+def check_same_data(corpora: Corpora, world: Group) -> None:
     """Without a shared file system each node has a copy of its own, and a stale one would give other samples."""
     fingerprints = [corpus.fingerprint for corpus in corpora.by_prefix.values()]
     checksums = world.gather_json(zlib.crc32("".join(fingerprints).encode()))  # short, for thousands of ranks

@@ -27,13 +27,14 @@ class MockCorpus:
     """Megatron's --mock-data: 100,000 documents of fixed random lengths. Each counts 1, 2, 3, ... and ends with EOD."""
 
     prefix = fingerprint = "mock data"
+    loss_mask = None
 
     def __init__(self, vocab_size: int, eod: int) -> None:
         self.lengths = np.random.default_rng(0).integers(1, 4096, size=100_000, dtype=np.int32)
         self._counting = np.arange(1, 4096) % vocab_size
         self._eod = eod
 
-    def read(self, sequences: Sequence[int], start: int, stop: int) -> list[np.ndarray]:
+    def read(self, sequences: Sequence[int], start: int, stop: int | None) -> list[np.ndarray]:
         """See `IndexedDataset.read`."""
         tokens = [np.append(self._counting[: self.lengths[sequence] - 1], self._eod) for sequence in sequences]
         tokens[-1] = tokens[-1][:stop]
@@ -53,14 +54,29 @@ class GPTIndices(NamedTuple):
     shuffle_index: np.ndarray  # [samples]: item i is sample shuffle_index[i]
 
 
-class PackedSample(NamedTuple):
-    """A sample for --dataloader-inter-document-masking, which takes document boundaries from the .idx."""
+class AnnotatedSample(NamedTuple):
+    """A sample of which more is known than its ids. The other fields have a bool for each token."""
 
     tokens: np.ndarray
-    starts_document: np.ndarray  # a bool for each token
+    starts_document: np.ndarray | None = None  # from the .idx, for --dataloader-inter-document-masking
+    has_loss: np.ndarray | None = None  # as a label: from a corpus's loss mask, and never for padding
 
 
-Sample = np.ndarray | PackedSample  # seq_length + 1 token ids, as a new int64 array
+Sample = np.ndarray | AnnotatedSample  # seq_length + 1 token ids, as a new int64 array
+
+
+def annotated(sample: Sample) -> AnnotatedSample:
+    return sample if isinstance(sample, AnnotatedSample) else AnnotatedSample(sample)
+
+
+def padded(sample: AnnotatedSample, length: int, pad_id: int = 0) -> AnnotatedSample:
+    tokens, starts_document, has_loss = sample
+    padding = (0, length - len(tokens))
+    return AnnotatedSample(
+        np.pad(tokens, padding, constant_values=pad_id),
+        None if starts_document is None else np.pad(starts_document, padding),
+        np.pad(np.ones(len(tokens), bool) if has_loss is None else has_loss, padding),
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +86,8 @@ class GPTDataset:
     corpus: Corpus
     indices: GPTIndices
     vocab_size: int
-    packed: bool = False  # whether items are `PackedSample`s
+    packed: bool = False  # whether items say where documents start
+    pad_to: int = 0  # tokens, for indices whose last sample is short
 
     def __len__(self) -> int:
         return len(self.indices.shuffle_index)
@@ -82,16 +99,26 @@ class GPTDataset:
         if invalid is not None:
             document = np.repeat(documents, [len(ids) for ids in document_tokens])[invalid]
             raise invalid_token_error(self.corpus.locate(int(document)), tokens[invalid], self.vocab_size)
+        sample = AnnotatedSample(tokens)
         if self.packed:
-            return PackedSample(tokens, np.concatenate([np.arange(len(ids)) == 0 for ids in document_tokens]))
-        return tokens
+            starts_document = np.concatenate([np.arange(len(ids)) == 0 for ids in document_tokens])
+            sample = sample._replace(starts_document=starts_document)
+        if self.corpus.loss_mask is not None:
+            sample = sample._replace(has_loss=np.concatenate(self.corpus.read_loss_mask(*self._span(index))))
+        if len(tokens) < self.pad_to:
+            return padded(sample, self.pad_to)
+        return sample if self.packed or sample.has_loss is not None else tokens
 
     def read_documents(self, index: int) -> tuple[list[int], list[np.ndarray]]:
         """Return the ids of the documents in an item, and the tokens that the item has of each."""
+        documents, start, stop = self._span(index)
+        return documents, self.corpus.read(documents, start, stop)
+
+    def _span(self, index: int) -> tuple[list[int], int, int]:
+        """Return an item's documents, where it starts in the first, and where it stops in the last."""
         sample = self.indices.shuffle_index.item(index)
         (first, start), (last, end) = self.indices.sample_index[sample : sample + 2].tolist()
-        documents = self.indices.document_index[first : last + 1].tolist()
-        return documents, self.corpus.read(documents, start, end + 1)
+        return self.indices.document_index[first : last + 1].tolist(), start, end + 1
 
     def locate(self, index: int) -> tuple["GPTDataset", int]:
         """Return the `GPTDataset` that holds an item, and its index there. Chains and blends have this method too."""
@@ -100,7 +127,7 @@ class GPTDataset:
 
 @dataclass(frozen=True, eq=False)
 class ChainedDataset:
-    """A window of `size` samples over several `GPTDataset`s of one corpus, laid end to end."""
+    """A window of `size` samples over several `GPTDataset`s, laid end to end."""
 
     datasets: Sequence[GPTDataset]
     starts: Sequence[int]  # the index of each dataset's first sample, which is negative if it is before the window

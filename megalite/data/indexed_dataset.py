@@ -8,6 +8,9 @@ PREFIX.bin holds token ids back to back. After its header, PREFIX.idx holds thes
     int8[sequences]       in multimodal datasets only, the mode of each sequence
 
 megalite adds PREFIX.megalite.json, the provenance: which tokenizer made the dataset.
+
+Chat data also has PREFIX.megalite.mask. After its header it has a byte for each token of the .bin: 1 if predicting
+that token has a loss, and 0 if not.
 """
 
 import errno
@@ -42,6 +45,10 @@ TOKEN_TYPES = {
 }
 PROBES = 16  # stretches of a .bin that enter its fingerprint
 PROBE_TOKENS = 1 << 14
+MASK_SUFFIX = ".megalite.mask"
+MASK_MAGIC = b"LOSSMASK"
+MASK_HEADER = struct.Struct("<8sQ")  # magic, version
+MASK_VERSION = 1
 PROVENANCE_VERSION = 1
 PROVENANCE_SUFFIX = ".megalite.json"
 
@@ -67,6 +74,8 @@ class IndexedDataset:
         self.bin_file = DataFile(self.bin_path, files)
         self._open_index()
         self._open_tokens()
+        self.files = [self.bin_file, self.idx_file]
+        self.loss_mask = self._open_loss_mask(files)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -78,6 +87,14 @@ class IndexedDataset:
 
     def read(self, sequences: Sequence[int], start: int = 0, stop: int | None = None) -> list[np.ndarray]:
         """Return the tokens of each sequence. Those of the first begin at `start`; those of the last end at `stop`."""
+        return self.tokens.gather(self._spans(sequences, start, stop))
+
+    def read_loss_mask(self, sequences: Sequence[int], start: int = 0, stop: int | None = None) -> list[np.ndarray]:
+        """Return a bool for each token that `read` gives."""
+        assert self.loss_mask is not None
+        return [values != 0 for values in self.loss_mask.gather(self._spans(sequences, start, stop))]
+
+    def _spans(self, sequences: Sequence[int], start: int, stop: int | None) -> list[tuple[int, int]]:
         count = len(self)
         width = self.dtype.itemsize
         spans = []
@@ -89,7 +106,7 @@ class IndexedDataset:
         if stop is not None:  # first, since both cuts may fall in the same sequence
             spans[-1] = (spans[-1][0], min(spans[-1][0] + stop, spans[-1][1]))
         spans[0] = (spans[0][0] + start, spans[0][1])
-        return self.tokens.gather(spans)
+        return spans
 
     @cached_property
     def fingerprint(self) -> str:
@@ -100,6 +117,8 @@ class IndexedDataset:
         step = max(len(self.tokens) // PROBES, PROBE_TOKENS)
         for start in range(0, len(self.tokens), step):
             digest.update(self.tokens[start : start + PROBE_TOKENS].astype("<i8").data)
+            if self.loss_mask is not None:
+                digest.update(self.loss_mask[start : start + PROBE_TOKENS].data)
         return digest.hexdigest()[:24]
 
     @cached_property
@@ -176,6 +195,25 @@ class IndexedDataset:
             raise UserError(f"{self.bin_path} {fault}: it has {file.size:,} bytes, and its .idx describes {size:,}")
         self.tokens = FileArray(file, self.dtype, size // self.dtype.itemsize)
 
+    def _open_loss_mask(self, files: OpenFiles) -> FileArray | None:
+        path = Path(self.prefix + MASK_SUFFIX)
+        if not path.is_file():
+            return None
+        file = DataFile(path, files)
+        (header,) = file.read([(0, min(MASK_HEADER.size, file.size))])
+        if len(header) < MASK_HEADER.size or not header.startswith(MASK_MAGIC):
+            raise UserError(f"{path} is damaged: it is not a loss mask")
+        _, version = MASK_HEADER.unpack(header)
+        if version > MASK_VERSION:
+            raise UserError(f"{path} has format version {version}; it needs a newer megalite")
+        size = file.size - MASK_HEADER.size
+        if size != len(self.tokens):
+            raise UserError(
+                f"{path} is truncated or stale: it covers {size:,} tokens, and the .bin has {len(self.tokens):,}"
+            )
+        self.files.append(file)
+        return FileArray(file, np.dtype("u1"), size, MASK_HEADER.size)
+
 
 def _read_header(path: Path, header: bytes) -> tuple[np.dtype, int, int]:
     """Return the token dtype, the number of sequences and the length of the document table."""
@@ -203,26 +241,40 @@ def _byte_offsets(lengths: np.ndarray, dtype: np.dtype, start: int) -> tuple[np.
 class DatasetWriter:
     """Streams documents to disk, with the tables in temporary files so that memory stays flat. See `open_writers`."""
 
-    def __init__(self, prefix: Prefix, dtype: np.dtype, staging: AtomicWrite, scratch: ExitStack) -> None:
+    def __init__(self, prefix: Prefix, dtype: np.dtype, staging: AtomicWrite, scratch: ExitStack, masked: bool) -> None:
         self.prefix = os.fspath(prefix)
         self.dtype = dtype
         self.tokens = self.sequences = self.documents = 0
         self._bin = staging.create(Path(f"{self.prefix}.bin"))
         self._idx = staging.create(Path(f"{self.prefix}.idx"))
+        self._mask = staging.create(Path(self.prefix + MASK_SUFFIX)) if masked else None
+        if self._mask:
+            self._mask.write(MASK_HEADER.pack(MASK_MAGIC, MASK_VERSION))
         folder = Path(f"{self.prefix}.idx").parent
         tables = [scratch.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(3)]  # noqa: SIM115
         self._lengths, self._bounds, self._modes = tables
 
     def add(
-        self, tokens: ArrayLike | FileArray, lengths: ArrayLike, document_sizes: ArrayLike, modes: ArrayLike = ()
+        self,
+        tokens: ArrayLike | FileArray,
+        lengths: ArrayLike,
+        document_sizes: ArrayLike,
+        modes: ArrayLike = (),
+        loss_mask: np.ndarray | FileArray | None = None,
     ) -> None:
-        """Append documents, given their tokens, the tokens in each sequence and the sequences in each document."""
+        """Append documents, given their tokens, the tokens in each sequence and the sequences in each document.
+
+        In a dataset with a loss mask, every token has a loss unless `loss_mask` says otherwise.
+        """
         if not isinstance(tokens, FileArray):
             tokens = np.asarray(tokens)
         lengths = np.asarray(lengths)
         document_sizes = np.asarray(document_sizes)
         for chunk in in_chunks(tokens):
             self._bin.write(self._narrow(chunk, self.dtype, "token id").data)
+        if self._mask:
+            for chunk in in_chunks(np.broadcast_to(np.uint8(1), len(tokens)) if loss_mask is None else loss_mask):
+                self._mask.write(chunk.tobytes())
         self._lengths.write(self._narrow(lengths, np.dtype("<i4"), "sequence length").data)
         self._bounds.write((self.sequences + np.cumsum(document_sizes, dtype="<i8")).data)
         self._modes.write(np.asarray(modes, np.int8).tobytes())
@@ -231,7 +283,8 @@ class DatasetWriter:
         self.documents += len(document_sizes)
 
     def summary(self) -> str:
-        return f"wrote {self.prefix}.bin and .idx: {self.documents:,} documents, {self.tokens:,} tokens"
+        suffixes = f".bin, .idx and {MASK_SUFFIX}" if self._mask else ".bin and .idx"
+        return f"wrote {self.prefix}{suffixes}: {self.documents:,} documents, {self.tokens:,} tokens"
 
     def _narrow(self, values: np.ndarray, dtype: np.dtype, what: str) -> np.ndarray:
         narrow = np.ascontiguousarray(values, dtype)
@@ -257,14 +310,16 @@ class DatasetWriter:
 
 
 @contextmanager
-def open_writers(prefixes: Sequence[Prefix], dtype: np.dtype) -> Iterator[list[DatasetWriter]]:
+def open_writers(prefixes: Sequence[Prefix], dtype: np.dtype, *, masked: bool = False) -> Iterator[list[DatasetWriter]]:
     """Write datasets that appear together when the block ends. After an error, earlier files are as they were."""
     try:
         with AtomicWrite() as staging, ExitStack() as scratch:
-            writers = [DatasetWriter(prefix, dtype, staging, scratch) for prefix in prefixes]
+            writers = [DatasetWriter(prefix, dtype, staging, scratch, masked) for prefix in prefixes]
             yield writers
             for writer in writers:
                 writer._write_index()
+        for prefix in () if masked else prefixes:
+            Path(os.fspath(prefix) + MASK_SUFFIX).unlink(missing_ok=True)  # that of the dataset which was replaced
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # these come without a file name
             raise
@@ -332,20 +387,22 @@ def merge_datasets(config: MergeConfig, report: Report) -> None:
     # There may be thousands of inputs, so they are opened one at a time: here to check them, and below to copy them.
     dtypes = set()
     records = {}
+    masked = False
     for dataset in map(IndexedDataset, prefixes):
         has_sequences = dataset.document_bounds[-1] > 0
         if has_sequences and config.multimodal != (dataset.modes is not None):
             fix = "is not multimodal; leave out" if config.multimodal else "is multimodal; add"
             raise UserError(f"{dataset.prefix} {fix} --multimodal")
         dtypes.add(dataset.dtype)
+        masked |= dataset.loss_mask is not None
         records[dataset.prefix] = read_provenance(dataset)
     dtype = reduce(np.promote_types, dtypes)
     provenance = _merged_provenance(records, config.allow_tokenizer_mismatch)
 
-    with open_writers([config.output_prefix], dtype) as (writer,):
+    with open_writers([config.output_prefix], dtype, masked=masked) as (writer,):
         for dataset in map(IndexedDataset, tqdm(prefixes, desc="merging", unit="dataset", delay=0.5)):
             modes = () if dataset.modes is None else dataset.modes[:]
-            writer.add(dataset.tokens, dataset.lengths[:], np.diff(dataset.document_bounds), modes)
+            writer.add(dataset.tokens, dataset.lengths[:], np.diff(dataset.document_bounds), modes, dataset.loss_mask)
             for warning in dataset.stale_table_warnings():
                 report(warning)
     if provenance:

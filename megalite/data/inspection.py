@@ -8,6 +8,7 @@ import numpy as np
 from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build
 from megalite.data.indexed_dataset import IndexedDataset, read_provenance
+from megalite.data.open_files import in_chunks
 from megalite.data.tokenizer import build_tokenizer
 from megalite.data.tokenizer.base import Tokenizer
 from megalite.data.tokenizer.megatron import NULL_NAME
@@ -28,6 +29,8 @@ def describe_dataset(dataset: IndexedDataset) -> Iterator[str]:
         values = np.quantile(lengths, list(QUANTILES.values()), method="inverted_cdf")
         spread = ", ".join(f"{name} {int(value):,}" for name, value in zip(QUANTILES, values, strict=True))
         yield f"tokens in a sequence: mean {lengths.mean():,.1f}; {spread}"
+    if dataset.loss_mask is not None:
+        yield f"loss mask: {sum(map(np.count_nonzero, in_chunks(dataset.loss_mask))):,} tokens have a loss"
     yield f"fingerprint: {dataset.fingerprint}"
     record = read_provenance(dataset)
     if record:
@@ -49,6 +52,11 @@ def document_text(dataset: IndexedDataset, document: int, tokenizer_flags: Mappi
     for sequence in range(*dataset.document_bounds[document : document + 2]):
         tokens = dataset[sequence]
         yield decode_with_eod(tokens, tokenizer) if tokenizer else " ".join(map(str, tokens.tolist()))
+        if dataset.loss_mask is not None:
+            (has_loss,) = dataset.read_loss_mask([sequence])
+            cuts = np.flatnonzero(np.diff(has_loss, prepend=False))
+            for span in np.split(tokens, cuts)[1::2]:
+                yield f"with a loss: {decode_with_eod(span, tokenizer) if tokenizer else span.tolist()!r}"
 
 
 def decode_with_eod(tokens: np.ndarray, tokenizer: Tokenizer) -> str:

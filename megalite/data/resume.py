@@ -61,7 +61,14 @@ if TYPE_CHECKING:
 
 _REPEAT_WARNING = "text that was read before may come again"
 _BATCH_FIELDS = ("micro_batch_size", "global_batch_size", "rampup_batch_size", "step_batch_size_schedule")
-_LENGTH_FIELDS = ("train_iters", "train_samples", "eval_iters", "eval_interval")
+_LENGTH_FIELDS = (
+    "train_iters",
+    "train_samples",
+    "eval_iters",
+    "eval_interval",
+    "eval_global_batch_size",
+    "start_eval_at_iter",
+)
 _ORDER_FIELDS = ("seed", "seq_length", "mid_level_dataset_surplus", "dataloader_type", "no_data_sharding")
 _MODEL_PARALLEL_FIELDS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
 
@@ -237,7 +244,8 @@ def _consumed_at_end(config: Config, state: TrainState) -> tuple[int, int, int]:
     train = config.batch_sizes.samples_after(last - state.iteration, state.consumed_train_samples)
     validations = 1  # the final one
     if run.eval_interval:
-        validations += last // run.eval_interval - state.iteration // run.eval_interval
+        before_first = max(state.iteration, (run.start_eval_at_iter or 0) - 1)
+        validations += max(last // run.eval_interval - before_first // run.eval_interval, 0)
     per_evaluation = config.split_sizes[TEST]
     valid = state.consumed_valid_samples + validations * per_evaluation if per_evaluation else 0
     return train, valid, per_evaluation

@@ -1,29 +1,27 @@
 """Open and check the corpora that the data flags name, and divide them into the train, validation and test splits."""
 
+import glob
 import json
-import math
 import os
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from megalite.config.data import DEFAULT_SPLIT, PER_SPLIT_PATHS, DataConfig, parse_blend, parse_split
 from megalite.config.flags import flag_name, refuse
-from megalite.data.gpt_dataset import Corpus, MockCorpus, count_samples, first_invalid_token, invalid_token_error
-from megalite.data.index_cache import Arrays, BuildProgress, CacheEntry, IndexCache, entry_name
-from megalite.data.indexed_dataset import IndexedDataset, Provenance, read_provenance
-from megalite.data.open_files import DataFile, OpenFiles, evenly_spread, in_chunks
+from megalite.data.checks import SCAN_BYTES, check_conversations, check_provenance, scan_datasets, take_checksums
+from megalite.data.gpt_dataset import Corpus, MockCorpus, count_samples
+from megalite.data.index_cache import BuildProgress, IndexCache
+from megalite.data.indexed_dataset import IndexedDataset
+from megalite.data.open_files import DataFile, OpenFiles, in_chunks
 from megalite.data.tokenizer.base import Tokenizer
-from megalite.data.tokenizer.megatron import NULL_NAME
 from megalite.errors import PeerError, Report, UserError
 
 TRAIN, VALID, TEST = range(3)
-CHECKSUM_BYTES = 128 << 20  # checksummed to tell a touch from a write, over all files of a job
-SCAN_BYTES = 512 << 20  # scanned for invalid token ids, over all corpora of a job
-SCAN_BLOCK_BYTES = 1 << 20
 
 
 def data_folder(corpus: Corpus) -> Path | None:
@@ -59,6 +57,10 @@ class Split:
     weights: Sequence[float] | None = None
     bounds: tuple[float, float] = (0.0, 1.0)  # where --split cuts each corpus, as fractions of its documents
     slices: Sequence[CorpusSlice] = ()  # one for each prefix, after `with_corpora`
+    # A folder or a glob is one entry of the blend, and several prefixes. Each has the entry's weight until
+    # `with_corpora` divides it among them.
+    entries: Sequence[str] = ()  # as the flag gave them
+    entry_numbers: Sequence[int] = ()  # the entry of each prefix
 
     @property
     def name(self) -> str:
@@ -84,20 +86,65 @@ class Split:
 
     def with_corpora(self, corpora: Mapping[str, Corpus]) -> "Split":
         """Return the split with its slice of each corpus. `corpora` are keyed by prefix."""
-        return replace(self, slices=[self._slice(corpora[prefix]) for prefix in self.prefixes])
+        prefixes = []
+        slices = []
+        numbers = []
+        weights = []
+        for number, members in self._members_by_entry().items():
+            shards = [self._slice(corpora[self.prefixes[member]]) for member in members]
+            tokens = sum(shard.tokens for shard in shards)
+            if not tokens:
+                raise self._no_tokens_error(shards[0])
+            for member, shard in zip(members, shards, strict=True):
+                if shard.tokens:  # --split may leave nothing of a small shard
+                    prefixes.append(self.prefixes[member])
+                    slices.append(shard)
+                    numbers.append(number)
+                    weights.append(self.weights[member] * (shard.tokens / tokens) if self.weights else 0)
+        return replace(self, prefixes=prefixes, slices=slices, entry_numbers=numbers, weights=self.weights and weights)
+
+    def by_entry(self) -> list["Split"]:
+        """Return a split for each entry of the blend, alone."""
+        splits = []
+        for number, members in self._members_by_entry().items():
+            slices = [self.slices[member] for member in members]
+            splits.append(
+                replace(
+                    self,
+                    prefixes=[self.prefixes[member] for member in members],
+                    weights=[each.tokens for each in slices] if len(slices) > 1 else None,
+                    slices=slices,
+                    entries=[self.entries[number]],
+                    entry_numbers=[0] * len(members),
+                )
+            )
+        return splits
+
+    def names_by_prefix(self) -> dict[str, str]:
+        """Return a short name for each corpus. The shards of a folder or a glob have one name."""
+        names = short_names(self.entries)
+        return {each.corpus.prefix: names[number] for each, number in zip(self.slices, self.entry_numbers, strict=True)}
+
+    def _members_by_entry(self) -> dict[int, list[int]]:
+        members = defaultdict(list)
+        for member, number in enumerate(self.entry_numbers):
+            members[number].append(member)
+        return members
 
     def _slice(self, corpus: Corpus) -> CorpusSlice:
         start, stop = (round(fraction * len(corpus.lengths)) for fraction in self.bounds)
         documents = range(start, stop)
         tokens = sum(int(lengths.sum(dtype=np.int64)) for lengths in in_chunks(corpus.lengths, documents))
-        if tokens:
-            return CorpusSlice(corpus, documents, tokens)
+        return CorpusSlice(corpus, documents, tokens)
+
+    def _no_tokens_error(self, corpus_slice: CorpusSlice) -> UserError:
+        corpus = corpus_slice.corpus
         if not any(lengths.any() for lengths in in_chunks(corpus.lengths)):
-            raise UserError(f"{corpus.prefix} holds no tokens, so it cannot be {self.name} data")
+            return UserError(f"{corpus.prefix} holds no tokens, so it cannot be {self.name} data")
         fix = "raise that share" if self.index == TRAIN else "raise that share, or make it 0"
-        raise UserError(
+        return UserError(
             f"--split {self.config.split or DEFAULT_SPLIT} leaves no {self.name} tokens in {corpus.prefix} "
-            f"({len(documents):,} of its {len(corpus.lengths):,} documents); {fix}"
+            f"({len(corpus_slice.documents):,} of its {len(corpus.lengths):,} documents); {fix}"
         )
 
 
@@ -106,22 +153,68 @@ def split_from_flags(config: DataConfig, index: int, num_samples: int) -> Split 
     if not num_samples:
         return None
     if config.mock_data or config.data_path:
-        prefixes, weights = parse_blend(["mock"] if config.mock_data else config.data_path)
+        entries, weights = parse_blend(["mock"] if config.mock_data else config.data_path)
         fractions = normalized(parse_split("1,1,1" if config.mock_data else config.split))
         cuts = [0.0, *np.cumsum(fractions).tolist()]
         if cuts[index] < cuts[index + 1]:
-            return Split(index, config, num_samples, prefixes, weights, (cuts[index], cuts[index + 1]))
+            return _with_shards(
+                Split(index, config, num_samples, bounds=(cuts[index], cuts[index + 1])), entries, weights
+            )
         cause = f"the first share of --split {config.split} is 0"
     else:
-        prefixes, weights = parse_blend(getattr(config, PER_SPLIT_PATHS[index]))
-        if len(prefixes) == 1:  # as in Megatron; in --data-path, even one weighted corpus is a blend
+        entries, weights = parse_blend(getattr(config, PER_SPLIT_PATHS[index]))
+        if len(entries) == 1:  # as in Megatron; in --data-path, even one weighted corpus is a blend
             weights = None
-        if prefixes:
-            return Split(index, config, num_samples, prefixes, weights)
+        if entries:
+            return _with_shards(Split(index, config, num_samples), entries, weights)
         cause = f"give {flag_name(PER_SPLIT_PATHS[index])}"
     if index == TRAIN:
         raise UserError(f"no training data: {cause}")
     return None
+
+
+def _with_shards(split: Split, entries: Sequence[str], weights: Sequence[float] | None) -> Split:
+    shards = [[entry] if split.config.mock_data else find_shards(entry) for entry in entries]
+    numbers = [number for number, prefixes in enumerate(shards) for _ in prefixes]
+    if weights is None and len(entries) == 1 < len(numbers):  # like a single corpus, it may be read more than once
+        weights = [1.0]
+    return replace(
+        split,
+        prefixes=[prefix for prefixes in shards for prefix in prefixes],
+        weights=weights and [weights[number] for number in numbers],
+        entries=entries,
+        entry_numbers=numbers,
+    )
+
+
+def find_shards(entry: str) -> list[str]:
+    """Return the prefixes that an entry of a blend stands for: itself, or a folder's or a glob's datasets, sorted."""
+    if os.path.exists(f"{entry}.idx") or os.path.isfile(entry):
+        return [entry]
+    if os.path.isdir(entry):
+        paths = glob.glob(os.path.join(glob.escape(entry), "*"))
+    elif glob.has_magic(entry):
+        paths = [*glob.glob(entry, recursive=True), *glob.glob(f"{entry}.idx", recursive=True)]
+    else:
+        return [entry]
+    # Either file counts, so that a shard which lacks the other is an error, and is not left out.
+    prefixes = sorted({path[: -len(".idx")] for path in paths if path.endswith((".idx", ".bin"))})
+    if not prefixes:
+        raise UserError(f"{entry} has no .bin and .idx files; for those in its subfolders, give 'FOLDER/**'")
+    return prefixes
+
+
+def short_names(entries: Sequence[str]) -> list[str]:
+    """Name each entry of a blend by the fewest last components of its path that tell them all apart."""
+    paths = []
+    for entry in entries:
+        parts = Path(re.sub(r"(_text_document)?(\.bin|\.idx)?$", "", entry, count=1)).parts
+        paths.append([part for part in parts if part.strip("*")] or [entry])
+    for depth in range(1, max(map(len, paths)) + 1):
+        names = [str(Path(*path[-depth:])) for path in paths]
+        if len(set(names)) == len(set(entries)):
+            return names
+    return list(entries)
 
 
 def expand_data_args(config: DataConfig) -> DataConfig:
@@ -185,12 +278,13 @@ class Corpora:
         else:
             self.by_prefix = self._open(prefixes)
             datasets = list(self.by_prefix.values())
-            self.files = [file for dataset in datasets for file in (dataset.bin_file, dataset.idx_file)]
+            self.files = [file for dataset in datasets for file in dataset.files]
             self.cache.progress.begin("checking the corpora")
             if not dry:
-                _take_checksums(self.files)
-            _check_provenance(datasets, tokenizer, config, report)
-            _scan_datasets(datasets, vocab_size, SCAN_BYTES // 16 if dry else SCAN_BYTES, self.cache)
+                take_checksums(self.files)
+            check_provenance(datasets, tokenizer, config, report)
+            check_conversations(datasets, tokenizer, config, report)
+            scan_datasets(datasets, vocab_size, SCAN_BYTES // 16 if dry else SCAN_BYTES, self.cache)
         self.splits = {split.index: split.with_corpora(self.by_prefix) for split in splits if split}
 
     def _open(self, prefixes: Sequence[str]) -> dict[str, IndexedDataset]:
@@ -206,76 +300,3 @@ class Corpora:
                 problems.append(str(error))
         refuse(problems)
         return datasets
-
-
-def _take_checksums(files: Sequence[DataFile]) -> None:
-    """Checksum small files in full. The others share what is left of the budget."""
-    left = CHECKSUM_BYTES
-    for done, file in enumerate(sorted(files, key=lambda file: file.size)):
-        budget = left // (len(files) - done)
-        file.take_checksum(budget)
-        left -= min(budget, file.size)
-
-
-def _check_provenance(
-    datasets: Sequence[IndexedDataset], tokenizer: Tokenizer, config: DataConfig, report: Report
-) -> None:
-    """Refuse data that another tokenizer made, and warn of corpora whose special tokens do not suit the job."""
-    records = {dataset.prefix: record for dataset in datasets if (record := read_provenance(dataset))}
-    example_of_each = {record.identity: prefix for prefix, record in records.items()}
-    example_of_each.pop(tokenizer.identity, None)
-    problems = []
-    for prefix in example_of_each.values():
-        record = records[prefix]
-        # NullTokenizer stands for any tokenizer whose ids are at hand. It can be wrong only about the EOD token.
-        one_is_null = (record.tokenizer == NULL_NAME) != (tokenizer.name == NULL_NAME)
-        if one_is_null and record.end_id == tokenizer.end_id:
-            continue
-        ours = Provenance.of(tokenizer, append_eod=False)
-        mismatch = f"{prefix} was made by another tokenizer ({record.description}) than this job's ({ours.description})"
-        if config.allow_tokenizer_mismatch or (one_is_null and not config.needs_eod):
-            report(f"warning: {mismatch}")
-        else:
-            problems.append(f"{mismatch}; give that tokenizer, or add --allow-tokenizer-mismatch")
-    refuse(problems)
-
-    prefix_by_markers = {record.markers: prefix for prefix, record in records.items()}
-    if len(prefix_by_markers) > 1:
-        report("warning: " + "; ".join(f"{prefix} has {markers}" for markers, prefix in prefix_by_markers.items()))
-    for prefix, record in records.items():
-        if config.needs_eod and record.append_eod is False and record.end_id not in (record.added_ids or ()):
-            report(f"warning: --eod-mask-loss and the --reset flags look for end tokens, and {prefix} was given none")
-            break
-
-
-def _scan_datasets(datasets: Sequence[IndexedDataset], vocab_size: int, budget: int, cache: IndexCache) -> None:
-    """Look for ids outside the vocabulary: in all the data if it is within `budget` bytes, otherwise in blocks."""
-    if sum(dataset.tokens.nbytes for dataset in datasets) > budget:
-        budget //= len(datasets)
-    for dataset in datasets:
-        cache.progress.tick()
-        limits = np.iinfo(dataset.dtype)
-        if limits.min >= 0 and limits.max < vocab_size:
-            continue
-        scan = partial(_scan_tokens, dataset, vocab_size, budget)
-        if dataset.tokens.nbytes <= SCAN_BLOCK_BYTES:
-            scan()
-            continue
-        # An empty entry tells other ranks and later runs that this file passed. Hashing the file would cost more
-        # than the scan, so its metadata stands in; that is safe because every sample is checked again when read.
-        stat = dataset.bin_path.stat()
-        inputs = [stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, dataset.dtype.str, vocab_size, budget]
-        cache.get(CacheEntry(entry_name("scan", inputs), data_folder(dataset)), scan)
-
-
-def _scan_tokens(dataset: IndexedDataset, vocab_size: int, budget: int) -> Arrays:
-    block_size = SCAN_BLOCK_BYTES // dataset.dtype.itemsize
-    for block in evenly_spread(math.ceil(len(dataset.tokens) / block_size), budget // SCAN_BLOCK_BYTES):
-        start = block * block_size
-        tokens = dataset.tokens[start : start + block_size]
-        invalid = first_invalid_token(tokens, vocab_size)
-        if invalid is not None:
-            offset = (start + invalid) * dataset.dtype.itemsize
-            sequence = int(np.searchsorted(dataset.offsets[:], offset, side="right")) - 1
-            raise invalid_token_error(dataset.locate(sequence), tokens[invalid], vocab_size)
-    return []

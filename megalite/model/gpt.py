@@ -127,7 +127,7 @@ class NextTokenLoss(Objective):
         loss = self.output_layer(trunk, labels, token_weights, context)
         for depth, x in enumerate(mtp_outputs if context.training else (), 1):
             labels, token_weights = self._targets(context, dtype, depth)
-            weighted = self.output_layer(x, labels, token_weights * self._mtp_weight, context, with_z_loss=False)
+            weighted = self.output_layer(x, labels, token_weights * self._mtp_weight, context, is_next_token=False)
             self._mtp_losses[depth - 1](weighted.detach() / self._mtp_weight, context, minimized=weighted)
         return loss
 

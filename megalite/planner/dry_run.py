@@ -10,12 +10,15 @@ from megalite.checkpoint.resume import ResolvedJob, find_resume_source
 from megalite.config.job import Config
 from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
-from megalite.core.optimizer.param_groups import ScriptRuleOf, check_param_patterns, script_rule_names
+from megalite.core.optimizer.param_groups import ScriptRuleOf, check_param_patterns, param_groups, script_rule_names
 from megalite.core.pipeline.partition import describe_stages, make_stages
 from megalite.core.sharding import count_parameters
+from megalite.core.train_state import TrainState
 from megalite.core.units import Unit, all_specs
 from megalite.data.builder import describe_data
+from megalite.errors import UserError
 from megalite.model.setup import Setup
+from megalite.planner.disk import checkpoint_disk
 from megalite.planner.hardware import GIB, Cluster
 from megalite.planner.predictor import Predictor
 from megalite.planner.report import describe_memory
@@ -60,9 +63,21 @@ def dry_run(config: Config, recipe: Recipe) -> None:
         record = describe_data(config, job.tokenizer, job.vocab_size, job.resumed, print_line)
         check_rereading(job, record.to_json(), print_line)
     is_gpt = recipe == Recipe(dataset=recipe.dataset, update_rule=recipe.update_rule)
-    for line in _describe_fit(job, None if is_gpt else units, script_rule_of):
-        print_line(line)
-    print_line("the dry run passed")
+    disk = None
+    if config.checkpoint.save and not config.run.skip_train:
+        disk = checkpoint_disk(config, all_specs(units), param_groups(config, script_rule_of), _steps_left(job))
+        print_line(disk.describe())
+    _check_memory(job, None if is_gpt else units, script_rule_of)
+    if disk and not disk.fits:  # no error, since the disk may have room by then
+        print_line(f"the job can start, but its checkpoints will not fit in {config.checkpoint.save}")
+    else:
+        print_line("the dry run passed")
+
+
+def _steps_left(job: ResolvedJob) -> range:
+    progress = job.resumed.progress if job.resumed else TrainState()
+    last = job.config.last_iteration(progress.iteration, progress.consumed_train_samples)
+    return range(progress.iteration + 1, max(last, progress.iteration) + 1)
 
 
 def _setup(job: ResolvedJob, rank: int) -> Setup:
@@ -88,29 +103,32 @@ def _describe_job(job: ResolvedJob, units: Sequence[Unit]) -> Iterator[str]:
     ramp = config.batch_sizes
     if len(ramp.sizes) > 1:
         yield f"  from {ramp.sizes[0]:,} samples to {ramp.sizes[-1]:,} after {ramp.starts[-1]:,} samples"
-    samples = ramp.samples_after(config.train_iters)
-    yield f"run: {config.train_iters:,} steps, {samples:,} samples, {samples * seq_length:,} tokens"
+    steps = _steps_left(job)
+    consumed = job.resumed.progress.consumed_train_samples if job.resumed else 0
+    earlier_tokens = job.resumed.consumed_tokens if job.resumed else 0  # perhaps at another sequence length
+    samples = ramp.samples_after(len(steps), consumed)
+    tokens = earlier_tokens + (samples - consumed) * seq_length
+    yield f"run: {steps.stop - 1:,} steps, {samples:,} samples, {tokens:,} tokens"
     if job.source and job.resumed:
-        yield f"start: {job.source.checkpoint.path}, at step {job.resumed.progress.iteration:,}"
+        origin = f"{'a branch from ' if job.branches else ''}{job.source.checkpoint.path}"
+        yield f"start: {origin}, at step {steps.start - 1:,}, after {earlier_tokens:,} tokens"
     elif job.source:
         yield f"start: the weights of {job.source.checkpoint.path}, at step 0"
     else:
         yield "start: random weights, at step 0"
 
 
-def _describe_fit(
-    job: ResolvedJob, custom_units: Sequence[Unit] | None, script_rule_of: ScriptRuleOf | None
-) -> Iterator[str]:
+def _check_memory(job: ResolvedJob, custom_units: Sequence[Unit] | None, script_rule_of: ScriptRuleOf | None) -> None:
     cluster = Cluster.of(job.config.run.gpu_type)
     prediction = Predictor(cluster, job.vocab_size, custom_units, script_rule_of)(job.config)
     if custom_units:
-        yield f"memory: at least {describe_memory(prediction)}"
-        yield "  activations are not counted, since those of a model or objective of your own depend on its data"
+        print_line(f"memory: at least {describe_memory(prediction)}")
+        print_line("  activations are not counted, since those of a model or objective of your own depend on its data")
     else:
-        yield f"memory: {describe_memory(prediction)}"
+        print_line(f"memory: {describe_memory(prediction)}")
     if not prediction.fits_gpu:
         advice = "shard more" if custom_units else "`megalite plan` finds layouts that do"
         usable = f"{cluster.usable_memory / GIB:.0f} GiB"
-        yield f"warning: this will not fit --gpu-type {cluster.name}, which has {usable} for tensors; {advice}"
-    elif not prediction.fits:
-        yield f"warning: offload needs more than the {cluster.host_memory / GIB:.0f} GiB a GPU that such hosts have"
+        raise UserError(f"this will not fit --gpu-type {cluster.name}, which has {usable} for tensors; {advice}")
+    if not prediction.fits:
+        raise UserError(f"offload needs more than the {cluster.host_memory / GIB:.0f} GiB a GPU that such hosts have")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megalite.config.job import Config
+from megalite.core.train_state import TrainState
 
 # Megatron records these against steps only, and all others against samples too.
 _BY_STEP_ONLY = ("iteration-time", "throughput", "tokens-per-second", "mfu", "mem-")
@@ -42,16 +43,20 @@ class Dashboards:
                     config=config.json_flags(),
                 )
 
-    def record(self, values: Mapping[str, float], iteration: int, samples: int) -> None:
+    def record(self, values: Mapping[str, float], progress: TrainState, *, by_step_only: bool = False) -> None:
+        """TensorBoard has one x axis, so a value is written again for each other. W&B lets a chart choose its own."""
+        iteration = progress.iteration
+        axes = {"samples": progress.consumed_train_samples, "tokens": progress.consumed_train_tokens}
         if writer := self._clients.get("tensorboard"):
             with self._disabled_on_error("tensorboard"):
                 for tag, value in values.items():
                     writer.add_scalar(tag, value, iteration)
-                    if not tag.startswith(_BY_STEP_ONLY):
-                        writer.add_scalar(f"{tag} vs samples", value, samples)
+                    if not (by_step_only or tag.startswith(_BY_STEP_ONLY)):
+                        for axis, position in axes.items():
+                            writer.add_scalar(f"{tag} vs {axis}", value, position)
         if run := self._clients.get("wandb"):
             with self._disabled_on_error("wandb"):
-                run.log({**values, "samples vs steps": samples}, step=iteration)
+                run.log({**values, **{f"{axis} vs steps": count for axis, count in axes.items()}}, step=iteration)
 
     def close(self, *, failed: bool) -> None:
         if writer := self._clients.get("tensorboard"):

@@ -1,17 +1,19 @@
 """Megatron's log lines. As there, the last rank prints them."""
 
-import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 
 import torch
 
 from megalite.cluster.device import peak_flops
 from megalite.config.model import flops_per_token
+from megalite.core.units import LoggedLoss, StatsModule
 from megalite.errors import some_of
 from megalite.streams import print_line
 from megalite.training.dashboards import Dashboards
+from megalite.training.diagnostics import layer_names
+from megalite.training.evaluation import Evaluation, framed, perplexity
 from megalite.training.startup import Session
 from megalite.training.trainer import StepResult
 
@@ -37,24 +39,36 @@ class Metrics:
         self._dashboards = (
             Dashboards(self._config, print_line, resumed=self._first_iteration > 1) if self._prints else None
         )
+        self._corpus_of = session.data.corpus_of
+        self._layer_of = {
+            module: name for unit, name in layer_names(trainer.units).items() for module in unit.modules()
+        }
         self._results: list[StepResult] = []  # since the last multiple of the log interval
         self._seconds: list[float] = []  # since the last line
 
-    def step_done(self, result: StepResult, seconds: float) -> None:
+    def step_done(self, result: StepResult, seconds: float) -> dict[str, float]:
+        """Return the step's values under their tags, whether or not they are recorded."""
         flags = self._flags
         iteration = self._trainer.progress.iteration
         self._results.append(result)
         self._seconds.append(seconds)
         if result.non_finite and self._prints:
             print_line(f"step {iteration} is not finite and was skipped: {result.non_finite}")
-        if result.spike and self._prints:
-            print_line(f"step {iteration} is a spike and was skipped: {result.spike}")
+        if result.spike and result.diagnostics and self._prints:
+            outliers = result.diagnostics.describe_outliers(self._corpus_of)
+            print_line(f"step {iteration} is a spike and was skipped: {'; '.join([result.spike, *outliers])}")
         logs = iteration % flags.log_interval == 0 or iteration == self._first_iteration
-        has_dashboard = bool(flags.tensorboard_dir or flags.wandb_project)
-        records = has_dashboard and iteration % flags.tensorboard_log_interval == 0
+        records = flags.has_dashboard and iteration % flags.tensorboard_log_interval == 0
         weight_norm = self._trainer.weight_norm() if flags.log_params_norm and (logs or records) else None
+        values = self._step_values(result, weight_norm)
         if records:
-            self._record(self._step_values(result, weight_norm))
+            self._record(values)
+        if records and flags.moe_per_layer_logging and result.finite:
+            self._record(self._router_values(result), by_step_only=True)
+        if result.diagnostics:
+            layer_values = result.diagnostics.values(self._corpus_of) | self._layer_metrics(result)
+            self._record(layer_values, by_step_only=True)
+            values |= layer_values
         if logs:
             seconds = statistics.fmean(self._seconds)
             samples = statistics.fmean(step.samples for step in self._results[-len(self._seconds) :])
@@ -68,23 +82,28 @@ class Metrics:
         if iteration == self._first_iteration:
             self._report_memory()
             self._report_unused_parameters()
+        return values
 
-    def evaluation_done(self, losses: Mapping[str, float], split: str | None = None, corpus: str | None = None) -> None:
-        """`split` names the data of an evaluation after the last step."""
+    def evaluation_done(self, results: Iterable[Evaluation], split: str | None = None) -> dict[str, float]:
+        """Return the recorded values. `split` names the data of an evaluation after the last step."""
         place = f"iteration {self._trainer.progress.iteration}" + (f" on {split} set" if split else "")
-        # A corpus's line is worded so that a script that looks for Megatron's does not match it.
-        line = f" validation loss of {corpus} at {place} | " if corpus else f" validation loss at {place} | "
         values = {}
-        tag = (split or "validation") + (f" {corpus}" if corpus else "")
-        for name, loss in losses.items():
-            perplexity = math.exp(min(loss, 20))
-            line += f"{name} value: {loss:.6E} | {name} PPL: {perplexity:.6E} | "
-            values[f"{name} {tag}"] = loss
-            if self._flags.log_validation_ppl_to_tensorboard:
-                values[f"{name} {tag} ppl"] = perplexity
+        for result in results:
+            tag = result.tag(split or "validation")
+            for name, loss in result.losses.items():
+                values[f"{name} {tag}"] = loss
+                if self._flags.log_validation_ppl_to_tensorboard:
+                    values[f"{name} {tag} ppl"] = perplexity(loss)
+            if self._prints:
+                print_line(result.line(place) if result.corpus else framed(result.line(place)))
         self._record(values)
-        if self._prints:
-            print_line(line if corpus else "\n".join(["-" * (len(line) + 1), line, "-" * (len(line) + 1)]))
+        return values
+
+    def callback_logged(self, values: Mapping[str, float], *, prints: bool) -> None:
+        self._record(values)
+        if prints and self._prints:
+            fields = "".join(f"{name}: {value:.6E} | " for name, value in values.items())
+            print_line(f" callbacks at step {self._trainer.progress.iteration} | {fields}")
 
     def close(self, *, failed: bool) -> None:
         if self._dashboards:
@@ -152,10 +171,28 @@ class Metrics:
             values |= {f"mem-{name.replace(' ', '-')}-bytes": size for name, size in _gpu_memory().items()}
         return {tag: value for tag, value in values.items() if value is not None}
 
-    def _record(self, values: Mapping[str, float]) -> None:
-        if self._dashboards:
-            progress = self._trainer.progress
-            self._dashboards.record(values, progress.iteration, progress.consumed_train_samples)
+    def _layer_metrics(self, result: StepResult) -> dict[str, float]:
+        """Return what the layers' modules give, such as an MoE's load. The objective's are in the log already."""
+        values: dict[str, float] = {}
+        for module, metrics in result.metrics_by_module.items():
+            if not isinstance(module, LoggedLoss):
+                layer = self._layer_of[module]
+                values |= {f"layer-{name.replace(' ', '-')}/{layer}": value for name, value in metrics.items()}
+        return values
+
+    def _router_values(self, result: StepResult) -> dict[str, float]:
+        """Return the same under Megatron's tags, which number the layers from 0 and MTP's after the others."""
+        layers = [unit for unit in self._trainer.units if unit.is_layer or unit.is_mtp_layer]
+        values: dict[str, float] = {}
+        for number, layer in enumerate(layers):
+            for module in layer.modules():
+                metrics = result.metrics_by_module.get(module, {}) if isinstance(module, StatsModule) else {}
+                values |= {f"moe/{name}_layer_{number}": value for name, value in metrics.items()}
+        return values
+
+    def _record(self, values: Mapping[str, float], *, by_step_only: bool = False) -> None:
+        if self._dashboards and values:
+            self._dashboards.record(values, self._trainer.progress, by_step_only=by_step_only)
 
     def _report_unused_parameters(self) -> None:
         unused = self._trainer.unused_parameters()

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from megalite.core.optimizer.update_rules import UpdateRule
     from megalite.core.sharding import ParamSpec
     from megalite.core.units import Model, Objective
-    from megalite.data.dataloader import Dataset
+    from megalite.data.sampler import Dataset
     from megalite.model.setup import Setup
 
     ModelFunction = Callable[[Setup], Model]

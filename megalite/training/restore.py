@@ -10,6 +10,7 @@ from megalite.checkpoint.folder import check_writable
 from megalite.checkpoint.format import Checkpoint
 from megalite.checkpoint.load import load_checkpoint
 from megalite.checkpoint.resume import ResolvedJob
+from megalite.checkpoint.vocabulary import with_vocab_size
 from megalite.config.training import OptimizerConfig
 from megalite.core.optimizer.lr_scheduler import LRScheduler
 from megalite.core.optimizer.param_groups import optimizer_states
@@ -184,7 +185,7 @@ def load_or_initialize(trainer: Trainer, job: ResolvedJob, report: Report) -> No
             report("warning: --finetune has no weights to start from; --pretrained-checkpoint names another folder")
         trainer.initialize_weights()
         return
-    source = job.source.checkpoint
+    source = with_vocab_size(job.source.checkpoint, trainer.store.specs.values(), job.vocab_size)
     states = ["weight"]
     progress = trainer.progress
     stored = source.run.progress

@@ -5,13 +5,13 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megalite.cluster.signals import ControlRequest
+from megalite.cluster.signals import POLLED_REQUESTS, ControlRequest
 from megalite.config.job import Config
 from megalite.core.comm import Group
 from megalite.core.kernels.backends import Kernels
@@ -29,6 +29,7 @@ from megalite.core.tensor_parallel.activations import ActivationSharding
 from megalite.core.train_state import LossScale, TrainState
 from megalite.core.units import (
     Context,
+    Measurements,
     Microbatch,
     Model,
     Objective,
@@ -41,6 +42,7 @@ from megalite.core.units import (
 from megalite.core.zero.store import ParameterStore
 from megalite.model.setup import residual_dtype
 from megalite.training.bad_steps import count_skipped_step, describe_spike, locate_non_finite, track_grad_norm
+from megalite.training.diagnostics import StepDiagnostics, StepProbe
 
 LoadBatch = Callable[[int], Sequence[Microbatch]]  # this rank's part of the global batch after so many samples
 PollRequests = Callable[[], Collection[ControlRequest]]  # this rank's requests to save or to stop
@@ -57,6 +59,23 @@ class LocalResult(NamedTuple):
     token_count: Tensor  # of the whole global batch
     losses: dict[str, Tensor]
     stats: dict[StatsModule, Tensor]  # zeros for the modules of other stages
+    measurements: Measurements | None
+
+
+class LossSums(NamedTuple):
+    """An evaluation's counted tokens, and each of its losses summed over them."""
+
+    tokens: float
+    sums: Mapping[str, float]
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: total / (self.tokens or 1) for name, total in self.sums.items()}
+
+    @classmethod
+    def total(cls, parts: Sequence["LossSums"]) -> "LossSums":
+        sums = {name: sum(part.sums[name] for part in parts) for name in parts[0].sums}
+        return cls(sum(part.tokens for part in parts), sums)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +91,8 @@ class StepResult:
     spike: str | None = None  # how the gradient norm stands out
     requests: frozenset[ControlRequest] = frozenset()  # those that any rank had
     stats: Mapping[StatsModule, Tensor] = field(default_factory=dict)
+    metrics_by_module: Mapping[StatsModule, Mapping[str, float]] = field(default_factory=dict)
+    diagnostics: StepDiagnostics | None = None  # of a spike, and on --log-layer-stats-interval
 
     @property
     def logged(self) -> dict[str, float]:
@@ -145,6 +166,8 @@ class Trainer:
             microbatches = load_batch(self.progress.consumed_train_samples)
         local_result = self.forward_backward(microbatches)
         result = self.reduce(local_result, poll_requests)
+        if result.finite and (result.spike or self._logs_layer_stats):
+            return self._update_and_diagnose(result, local_result)
         self.clip_and_update(result)
         return result
 
@@ -174,6 +197,19 @@ class Trainer:
             progress.skipped_in_a_row = 0
         self._advance_progress(result)
 
+    def _update_and_diagnose(self, result: StepResult, local: LocalResult) -> StepResult:
+        assert local.measurements is not None
+        first = self.progress.consumed_train_samples
+        probe = StepProbe(self.units, self.store, self.mpu, self.loss_scale, updates=not result.skipped)
+        self.clip_and_update(result)
+        return replace(result, diagnostics=probe.finish(local.measurements, range(first, first + result.samples)))
+
+    @property
+    def _logs_layer_stats(self) -> bool:
+        """Whether the step that is under way does."""
+        interval = self.config.logging.log_layer_stats_interval
+        return bool(interval and (self.progress.iteration + 1) % interval == 0)
+
     def _summarize_step(self, local: LocalResult, poll_requests: PollRequests) -> StepResult:
         """Sum the gradient norm, the losses, the requests and the statistics, with one all-reduce and one host sync."""
         grad_squares = self.optimizer.local_grad_squares()
@@ -181,7 +217,7 @@ class Trainer:
         grad_zeros = self.optimizer.local_grad_zeros() if counts_zeros else torch.zeros_like(grad_squares)
         pending = poll_requests()
         # Filled on the device, because a copy from the host would block.
-        requests = {request: grad_squares.new_full((1,), request in pending) for request in ControlRequest}
+        requests = {request: grad_squares.new_full((1,), request in pending) for request in POLLED_REQUESTS}
         norms = {"squares": grad_squares[None], "zeros": grad_zeros[None]}
         local_losses = {("loss", name): loss[None] for name, loss in local.losses.items()}
         on_device, totals = _all_reduce_dict(self.mpu.world, {**norms, **local_losses, **requests, **local.stats})
@@ -196,15 +232,17 @@ class Trainer:
             probes = [probe for stage in self._executor.stages.values() for probe in stage.nan_probes]
             non_finite = locate_non_finite(probes, self.units, self.store, self.mpu.world)
         stats_count = local.microbatches * self.mpu.intra_stage.size
+        metrics_by_module = {module: module.stats_to_metrics(totals[module], stats_count) for module in local.stats}
         return StepResult(
             samples=local.microbatches * self.config.run.micro_batch_size * self.mpu.dp.size,
             losses=losses,
-            metrics=_mean_by_name([module.stats_to_metrics(totals[module], stats_count) for module in local.stats]),
+            metrics=_mean_by_name(metrics_by_module.values()),
+            metrics_by_module=metrics_by_module,
             grad_norm=grad_norm,
             grad_zeros=totals["zeros"][0] if counts_zeros else None,
             non_finite=non_finite,
             spike=spike,
-            requests=frozenset(request for request in ControlRequest if totals[request][0]),
+            requests=frozenset(request for request in POLLED_REQUESTS if totals[request][0]),
             stats={module: on_device[module] for module in local.stats},
         )
 
@@ -222,13 +260,16 @@ class Trainer:
 
     def evaluate(self, batches: Iterable[Sequence[Microbatch]]) -> dict[str, float]:
         """Return mean losses, in which each batch weighs as much as it has counted tokens."""
+        return self.sum_losses(batches).means
+
+    def sum_losses(self, batches: Iterable[Sequence[Microbatch]]) -> LossSums:
         rows = []
         for microbatches in batches:
             local = self._run_pipeline(microbatches, training=False)
             rows.append(torch.stack([local.token_count, *(loss * local.token_count for loss in local.losses.values())]))
         count, *sums = self.mpu.world.all_reduce(torch.stack(rows).sum(0)).wait().tolist()
-        tokens = (count / self.mpu.world.size) or 1  # every rank had the whole count
-        return {name: total / tokens for name, total in zip(self._loss_names, sums, strict=True)}
+        tokens = count / self.mpu.world.size  # every rank had the whole count
+        return LossSums(tokens, dict(zip(self._loss_names, sums, strict=True)))
 
     @property
     def rates(self) -> Rates:
@@ -272,6 +313,9 @@ class Trainer:
         mean_count = _nonzero(token_count) / distinct_losses
         counters = token_counters_of(self.objective) if training else []
         mean_counts = {counter: _nonzero(count(counter)) / distinct_losses for counter in counters}
+        measurements = None
+        if training and (self._logs_layer_stats or self.config.run.skip_grad_norm_spikes):
+            measurements = Measurements(activations=[] if self._logs_layer_stats else None)
 
         def make_context(index: int) -> Context:
             return Context(
@@ -283,11 +327,12 @@ class Trainer:
                 mean_counts=mean_counts,
                 loss_gradient=self.loss_scale / loss_count,
                 sink=self.store.grad_reducer if training else None,
+                measurements=measurements,
             )
 
         self._kernels.forget_weight_scales()
         if training and self._needs_compile_warm_up:
-            self._warm_up_compile(make_context(0))
+            self._warm_up_compile(replace(make_context(0), measurements=None))
         results = self._executor.run(self._program(microbatches=len(microbatches), training=training), make_context)
 
         losses = {}
@@ -301,7 +346,7 @@ class Trainer:
                 for aux in result.aux_outputs:
                     by_module[aux.module].append(aux.stats)
             stats = {module: torch.stack(terms).sum(0) for module, terms in by_module.items()}
-        return LocalResult(len(microbatches), token_count, losses, stats)
+        return LocalResult(len(microbatches), token_count, losses, stats, measurements)
 
     def _warm_up_compile(self, context: Context) -> None:
         """Compile all stages at once. One after another, a deep pipeline would outlast the timeout."""

@@ -45,6 +45,7 @@ def prepare(config: Config, recipe: Recipe, *, may_change_layout: bool) -> tuple
         if recipe.dataset is None:
             eod = SMALL_VOCABULARY - 1  # NullTokenizer adds this id to --vocab-size
             config = config.with_flags(tokenizer_type="NullTokenizer", vocab_size=eod, null_tokenizer_eod_id=None)
+            config = config.with_flags(fim_data=False)
             recipe = dataclasses.replace(recipe, dataset=generated_data)
             notes.append(f"Its data is generated: short documents of skewed ids, in a vocabulary of {eod + 1}.")
     if original.pipeline.mtp_before_last_stage and config.pipeline.pipeline_model_parallel_layout is None:
@@ -59,6 +60,7 @@ def prepare(config: Config, recipe: Recipe, *, may_change_layout: bool) -> tuple
         train_iters=steps,
         train_samples=None,
         eval_iters=0,
+        full_validation=False,
         cyclic_layout=(config.data_parallel_size, config.run.micro_batch_size),  # one sample order for both sides
         save=scratch,
         **dict.fromkeys(("load", "pretrained_checkpoint", "branch_from", "ckpt_step", "cooldown_iters"), None),

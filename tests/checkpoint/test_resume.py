@@ -250,7 +250,9 @@ def mock_data_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("cache")
 
 
-@pytest.mark.parametrize(("version", "tokenizer"), [(1, ELEVEN_IDS), (2, ELEVEN_IDS), (3, CARRIED_BPE)])
+@pytest.mark.parametrize(
+    ("version", "tokenizer"), [(1, ELEVEN_IDS), (2, ELEVEN_IDS), (3, CARRIED_BPE), (4, ELEVEN_IDS)]
+)
 def test_a_checkpoint_of_each_format_version_continues_as_its_run_did(mock_data_cache, version, tokenizer):
     job = Job(f"{SAMPLE_FLAGS} {tokenizer} --data-cache-path {mock_data_cache}")
     log = job.plus(f"--load {SAMPLES}/version_{version}").train()

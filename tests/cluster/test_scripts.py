@@ -300,17 +300,20 @@ def test_the_lsf_script_requeues_neither_a_failure_nor_a_wanted_stop(tmp_path, e
     run_to_end([EXAMPLES / "lsf.sh"], tmp_path / "log", expected, FOLDER="run", COMMAND="rank", **lsf)
 
 
-@pytest.mark.parametrize("flags", ["--load base --finetune", "--ckpt-step=4"])
+@pytest.mark.parametrize("flags", ["--load base --finetune", "--ckpt-step=4", "@outer"])
 def test_the_scripts_refuse_flags_that_they_would_override_or_repeat(tmp_path, flags):
+    (tmp_path / "outer").write_text("--lr 1  # not --ckpt-step 2\n@inner")
+    (tmp_path / "inner").write_bytes("--load\r\nbase\r\n".encode("utf-8-sig"))
     for number, command in enumerate([[EXAMPLES / "slurm.sh", "run", "rank", *flags.split()], [EXAMPLES / "lsf.sh"]]):
         log = run_to_end(command, tmp_path / f"log{number}", 2, FOLDER="run", COMMAND=f"rank {flags}")
         assert "--pretrained-checkpoint" in log
+        assert ("drop --ckpt-step" in log) == ("step" in flags)
 
 
-@pytest.mark.parametrize("recipe", sorted((EXAMPLES / "recipes").iterdir()), ids=lambda path: path.stem)
+@pytest.mark.parametrize("recipe", sorted((EXAMPLES / "recipes").glob("*.sh")), ids=lambda path: path.stem)
 def test_a_recipe_passes_its_dry_run(recipe, tmp_path, capsys):
     vocabulary = VOCABULARIES[recipe.stem]
-    gpus, memory = re.search(r"for (\d+) A100s of (\d+) GB", recipe.read_text()).groups()
+    gpus, memory = re.search(r"for (\d+) A100s of (\d+) GB", recipe.with_suffix(".flags").read_text()).groups()
     flags = f"--dry-run --world-size {gpus} --mock-data --tokenizer-type NullTokenizer --vocab-size {vocabulary - 1}"
     flags += f" --save {tmp_path} --gpu-type a100-{memory}gb"
     words = run_to_end([recipe, *flags.split()], tmp_path / "log", PATH=program(tmp_path, "python", 'echo "${@:3}"'))
@@ -318,4 +321,5 @@ def test_a_recipe_passes_its_dry_run(recipe, tmp_path, capsys):
     output = capsys.readouterr().out
     assert "no effect" not in output
     assert "warning" not in output
+    assert int(re.search(r"at most (\d+) exist at once", output)[1]) == 4
     assert int(re.search(r"([\d,]+) parameters", output)[1].replace(",", "")) == parameters_in_transformers(recipe.stem)

@@ -8,7 +8,8 @@ from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids
 
 from megalite.core.layout import Layout
 from megalite.core.mpu import MPU
-from megalite.data.dataloader import BatchLoader, Collator
+from megalite.data.collator import Collator
+from megalite.data.dataloader import BatchLoader
 
 SAMPLES = [np.array(ids) for ids in ([9, 1, 2, 9, 9, 3, 8, 9], [1, 2, 3, 4, 5, 6, 9, 8], [8, 2, 3, 4, 5, 6, 7, 1])]
 

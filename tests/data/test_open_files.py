@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from megalite import fs as retry
-from megalite.data import open_files, splits
+from megalite.data import checks, open_files
 from megalite.errors import UserError
 from megalite.training.loop import train
 from megalite.training.trainer import Trainer
@@ -157,7 +157,7 @@ def test_nothing_is_saved_once_a_file_has_changed(monkeypatch, capsys, path):
 def test_a_job_outlasts_a_touch_and_a_rename_and_says_what_it_cannot_be_sure_of(monkeypatch, capsys):
     run("pretrain", *JOB.split())
     expected = logged(capsys.readouterr().out, "lm loss")
-    monkeypatch.setattr(splits, "CHECKSUM_BYTES", 64)
+    monkeypatch.setattr(checks, "CHECKSUM_BYTES", 64)
     monkeypatch.setattr(open_files, "CHECKSUM_BLOCK", 16)
     after_step_2(monkeypatch, lambda: (os.utime("a.idx"), replace("a.bin")))
     run("pretrain", *JOB.split(), "--save", "run", "--save-interval", 4)

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 import torch
 
-from megalite.data.dataloader import BatchLoader, Sampler
+from megalite.data.dataloader import BatchLoader
 from megalite.data.plan import BlendPhase, CyclicLayout
+from megalite.data.sampler import Sampler
 from megalite.errors import UserError
 from tests.support.jobs import Job, logged
 from tests.support.reading import TINY, as_megatrons, command, counting_corpus, read

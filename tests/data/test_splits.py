@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from megalite.config.data import DataConfig
-from megalite.data import splits
+from megalite.data import checks, splits
 from megalite.errors import UserError
 from tests.support.data import VOCAB, listed, random_corpus, splits_of, write_dataset
 
@@ -105,7 +105,7 @@ def test_an_invalid_id_is_named_before_training(tmp_path, token, width):
 
 def test_an_invalid_id_that_the_scan_steps_over_is_named_when_read(tmp_path, monkeypatch):
     monkeypatch.setattr(splits, "SCAN_BYTES", 32)
-    monkeypatch.setattr(splits, "SCAN_BLOCK_BYTES", 16)
+    monkeypatch.setattr(checks, "SCAN_BLOCK_BYTES", 16)
     documents, flags = [[1] * 5 for _ in range(20)], {"train_data_path": (str(tmp_path / "a"),)}
     documents[9][2] = VOCAB
     write_dataset(tmp_path / "a", documents, VOCAB)
@@ -119,10 +119,10 @@ def test_an_invalid_id_that_the_scan_steps_over_is_named_when_read(tmp_path, mon
 
 
 def test_a_passed_scan_is_not_repeated_for_the_same_vocabulary(tmp_path, monkeypatch):
-    monkeypatch.setattr(splits, "SCAN_BLOCK_BYTES", 16)
+    monkeypatch.setattr(checks, "SCAN_BLOCK_BYTES", 16)
     flags = {"train_data_path": (random_corpus(tmp_path / "a", 30),)}
     splits_of((1, 0, 0), **flags)
     with pytest.raises(UserError, match="outside the model's vocabulary of 500"):
         splits_of((1, 0, 0), vocab_size=500, **flags)
-    monkeypatch.setattr(splits, "first_invalid_token", lambda *_: pytest.fail("scanned again"))
+    monkeypatch.setattr(checks, "first_invalid_token", lambda *_: pytest.fail("scanned again"))
     splits_of((1, 0, 0), **flags)

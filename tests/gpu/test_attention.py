@@ -19,7 +19,7 @@ from megalite.core.kernels.attention_mask import AttentionMask
 from megalite.core.kernels.backends import Kernels
 from megalite.core.layout import Layout
 from megalite.core.rng import DropoutMasks
-from megalite.data.dataloader import Collator
+from megalite.data.collator import Collator
 from megalite.training.recipe import Recipe
 from tests.null_gpu import Machine, sanitizing, tracing
 from tests.support.jobs import CP2, SP, TP2, WINDOWS

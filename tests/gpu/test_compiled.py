@@ -1,7 +1,6 @@
 """Full-size and compiled jobs, through inductor and ptxas. Each plays one rank, and only small tensors have values."""
 
 import re
-import shlex
 from datetime import timedelta
 
 import pytest
@@ -29,9 +28,9 @@ TP2_CP2 = """--pipeline-model-parallel-size 1 --tensor-model-parallel-size 2 --s
 
 def recipe_config(name, flags=""):
     """With only as many microbatches as it takes to fill the pipeline twice."""
-    text = (REPOSITORY / f"examples/recipes/{name}.sh").read_text()
-    gpus = int(re.search(r"for (\d+) A100s", text)[1])
-    words = shlex.split(text.split("megalite pretrain")[1].replace("\\\n", "").replace('"$@"', ""))
+    path = REPOSITORY / f"examples/recipes/{name}.flags"
+    gpus = int(re.search(r"for (\d+) A100s", path.read_text())[1])
+    words = [f"@{path}"]
     words += f"--tokenizer-type NullTokenizer --vocab-size {VOCABULARIES[name] - 1} --eval-iters 0 {flags}".split()
     config = parse_job(words, gpus, own_data=True)
     microbatches = 2 * config.parallel.pipeline_model_parallel_size
@@ -63,7 +62,7 @@ def check_compiled_step(config, trace):
         assert sum(call.kind == "copy" and "H" in call.detail for call in trace) == 1
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (REPOSITORY / "examples/recipes").iterdir()))
+@pytest.mark.parametrize("name", sorted(path.stem for path in (REPOSITORY / "examples/recipes").glob("*.flags")))
 def test_a_recipe_runs_compiled_in_the_memory_that_the_planner_says(name):
     config = recipe_config(name)
     machine = Machine(sm=80, flash_attn=True, apex=True, values=False, alone=True)

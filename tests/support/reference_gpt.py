@@ -465,12 +465,15 @@ class ReferenceGPT:
     def logits(self, tokens, sample=None):
         return self.head(self.hidden(tokens, sample))
 
+    def counted(self, sample):
+        return torch.as_tensor(sample)[:-1] != (self.flags.vocab_size if self.flags.eod_mask_loss else -1)
+
     def loss(self, samples, first_sample=None):
         """The mean over all counted tokens of samples of seq + 1 tokens. In training it also sets `other_losses`."""
         f, terms, self.routed = self.flags, {}, {}
-        for number, text in enumerate(map(torch.as_tensor, samples)):
+        for number, item in enumerate(samples):
             sample = None if first_sample is None else first_sample + number
-            counted = text[:-1] != (f.vocab_size if f.eod_mask_loss else -1)
+            text, counted = torch.as_tensor(getattr(item, "tokens", item)), self.counted(item)
             x = self.hidden(text[:-1], sample)
             for depth in range(1 if sample is None else 1 + f.mtp_num_layers):
                 x = self.deeper(x, text[:-1], depth, sample) if depth else x

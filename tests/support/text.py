@@ -7,6 +7,7 @@ import tokenizers
 
 from megalite.config.data import PreprocessConfig, TokenizerConfig
 from megalite.data.preprocess.readers import read_batches
+from megalite.data.preprocess.workers import texts_of_field
 from megalite.data.tokenizer import build_tokenizer
 
 TEXTS = ["the quick fox", "  two  spaces, a\ttab\nand a line ", "naïve 日本語 🙂", "a\u2028b\x85c", "it's 1234", ""]
@@ -18,7 +19,7 @@ def texts_of(path, **flags):
     config = PreprocessConfig(input=(str(path),), output_prefix="out", **flags)
     with open(path, "rb") as file:
         batches = read_batches(file, str(path), config, lambda line: None)
-        return [texts for batch in batches for _, (texts,) in batch.texts(["text"])]
+        return [texts for batch in batches for _, (texts,) in batch.fields(["text"], texts_of_field)]
 
 
 def load(kind, model=None, **flags):

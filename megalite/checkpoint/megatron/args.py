@@ -84,6 +84,9 @@ def stored_args(common: Mapping[str, Any], path: Path) -> Args:
     if isinstance(positions, Placeholder) and positions.arguments:  # an enum
         args["position_embedding_type"] = _FORK_POSITIONS.get(positions.arguments[-1], "unknown")
 
+    if "fim_rate" in args and not args.setdefault("fim_data", bool(args["fim_rate"])):  # BigCode has only the rate
+        args["fim_rate"] = None
+
     names = [name for name in _UNREADABLE if args.get(name) and _has_effect(name, args)]
     unreadable = [str(_as_argument(flag_name(name), args[name])) for name in names]
     both_positions = args.get("use_rotary_position_embeddings") and args.get("add_position_embedding")

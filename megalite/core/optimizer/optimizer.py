@@ -14,7 +14,7 @@ from megalite.core.optimizer.matrix_exchange import MatrixExchange
 from megalite.core.optimizer.narrow_update import NarrowUpdate
 from megalite.core.optimizer.update_rules import MatrixRule, StepSettings, UpdateTensors
 from megalite.core.units import accumulation_dtype
-from megalite.core.zero.buckets import ALIGNMENT, Bucket
+from megalite.core.zero.buckets import Bucket, sum_of_squares
 from megalite.core.zero.store import ParameterStore
 
 
@@ -44,13 +44,13 @@ class Optimizer:
     def local_grad_squares(self) -> Tensor:
         grads = [bucket.owned_part(bucket.grads.shard) for bucket in self.store.trained_buckets]
         if self._kernels.device.type == "cpu" or not grads:
-            return self._sum(map(_sum_of_squares, grads))
+            return self._sum(map(sum_of_squares, grads))
         # A GPU sums in a tree, which keeps its digits. So a bucket takes one launch.
         norms = [torch.linalg.vector_norm(grad, dtype=accumulation_dtype(grad.dtype)) for grad in grads]
         return torch.stack(norms).double().square().sum()
 
     def local_weight_squares(self) -> Tensor:
-        return self._sum(_sum_of_squares(values) for values in self._owned("weight"))
+        return self._sum(sum_of_squares(values) for values in self._owned("weight"))
 
     def local_grad_zeros(self) -> Tensor:
         return self._sum((values == 0).sum() for values in self._owned("gradient"))
@@ -140,10 +140,3 @@ def _prepare(rule: MatrixRule, bucket: Bucket, settings: StepSettings) -> None:
         rule.prepare(grad, state, settings._replace(grad_scale=1.0))
         if is_narrow:
             grads[chunk] = grad
-
-
-def _sum_of_squares(x: Tensor) -> Tensor:
-    # Short rows first and the rest in fp64: a single fp32 sum of millions of terms loses digits on a CPU.
-    if x.dim() <= 1 and x.numel() % ALIGNMENT == 0:
-        x = x.view(len(x) // ALIGNMENT, ALIGNMENT)
-    return torch.linalg.vector_norm(x, dim=-1, dtype=accumulation_dtype(x.dtype)).double().square().sum()

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from megalite.config.parallel import ComputeConfig
-from megalite.core.kernels.pointwise import ResidualAdd
+from megalite.core.kernels.pointwise import ResidualAdd, bias_dropout_add
 from megalite.core.pipeline.schedules import ActionType, B, F
 from megalite.core.pipeline.unit_runner import Grads, UnitRunner
 from megalite.core.replay import Passes, changes_autograd
 from megalite.core.units import AuxOutput, Context, Hidden, Unit, accumulation_dtype, tensors_of
+from megalite.core.zero.buckets import sum_of_squares
 from megalite.core.zero.grad_reduce import GradReducer
 from megalite.core.zero.store import ParameterStore
 
@@ -137,6 +138,9 @@ class Stage:
         self._gatherer.reshard(unit)
         if context.training:
             self._probe(microbatch, F, runner, _probed_outputs(hidden, dict(losses), aux_outputs))
+        if context.measurements and context.measurements.activations is not None and hidden is not None:
+            output = bias_dropout_add(hidden) if isinstance(hidden, ResidualAdd) else tensors_of(hidden)[-1]
+            context.measurements.activations.append((unit, sum_of_squares(output.contiguous()), output.numel()))
         if losses or aux_outputs:
             results.append(UnitLosses(unit, dict(losses), aux_outputs))
         return hidden, passes

@@ -84,6 +84,14 @@ def _times_loss_gradient(token_weights: Tensor, context: Context, ranks: int) ->
 
 
 @host_call
+def _keep_token_losses(losses: Tensor, weights: Tensor, context: Context, mpu: MPU) -> None:
+    if context.measurements is not None and "labels" in context.batch:
+        samples = len(context.batch["labels"]) // mpu.row.size
+        first = context.first_sample + mpu.row.index * samples
+        context.measurements.token_losses.append((range(first, first + samples), losses, weights))
+
+
+@host_call
 def _check_loss_gradient(grad: Tensor, context: Context) -> None:
     torch._assert_async(grad == context.loss_gradient, "the head's loss was rescaled; scale its token weights instead")
 
@@ -123,11 +131,11 @@ class VocabParallelHead(VocabParallelTable):
         return _final_logits(self.gemm.forward(self._activations.gather(x), weight), self._rule)
 
     def forward(
-        self, x: Tensor, labels: Tensor, token_weights: Tensor, context: Context, *, with_z_loss: bool = True
+        self, x: Tensor, labels: Tensor, token_weights: Tensor, context: Context, *, is_next_token: bool = True
     ) -> Tensor:
         """Return the weighted sum of the tokens' losses, on every TP rank. Backward must start from it, unscaled.
 
-        The z-loss is in its gradient, and not in its value.
+        The z-loss is in its gradient, and not in its value. Multi-token prediction has none.
         """
         check_ids(labels, self.vocab_size)
         x = self._activations.gather(x)
@@ -140,12 +148,14 @@ class VocabParallelHead(VocabParallelTable):
 
         # Every TP rank returns this loss, and all of their gradients reach this rank's logits.
         loss_grads = _times_loss_gradient(token_weights, context, self.mpu.tp.size)
-        rule = self._rule if with_z_loss else self._rule._replace(z_loss_weight=0)
+        rule = self._rule if is_next_token else self._rule._replace(z_loss_weight=0)
         with torch.no_grad(), self._gathered_grad(context.sink) as main_grad:
             pairs = zip(chunks, loss_grads.split(size), strict=True)
             results = [self._train_chunk(weight, *chunk, chunk_grads, main_grad, rule) for chunk, chunk_grads in pairs]
-        by_kind = zip(*(losses for losses, _ in results), strict=True)
-        loss, *z_loss = ((torch.cat(losses) * token_weights).sum() for losses in by_kind)
+        by_kind = [torch.cat(losses) for losses in zip(*(losses for losses, _ in results), strict=True)]
+        loss, *z_loss = ((losses * token_weights).sum() for losses in by_kind)
+        if is_next_token:
+            _keep_token_losses(by_kind[0], token_weights, context, self.mpu)
         if z_loss and self.z_loss is not None:
             self.z_loss(*z_loss, context)
         dgrad = torch.cat([dgrad for _, dgrad in results])

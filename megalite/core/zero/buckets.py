@@ -333,6 +333,13 @@ class Bucket:
                         split_main(main, weight.values[index], remainder.values[index])
 
 
+def sum_of_squares(x: Tensor) -> Tensor:
+    """Return it in fp64. Short rows come first: a single fp32 sum of millions of terms loses digits on a CPU."""
+    if x.dim() <= 1 and x.numel() % ALIGNMENT == 0:
+        x = x.view(len(x) // ALIGNMENT, ALIGNMENT)
+    return torch.linalg.vector_norm(x, dim=-1, dtype=accumulation_dtype(x.dtype)).double().square().sum()
+
+
 def _as_parameter(view: Tensor) -> nn.Parameter:
     # `Parameter(view)` would share the bucket's version counter, and an all-gather into it would break backward.
     parameter = nn.Parameter(view.new_empty(0))

@@ -45,13 +45,13 @@ def read_batches(file: io.BufferedReader, path: str, config: PreprocessConfig, r
     keys = config.json_keys
     limit = config.max_record_mib << 20
     if file.peek(4).startswith(PARQUET_MAGIC):
-        return _batched(_read_parquet(file, path, keys), f"{path}, row", limit)
+        return _batched(_read_parquet(file, path, keys, ["tools"] if config.chat else []), f"{path}, row", limit)
 
     location = f"{path}, line"
     chunks = _read_text(file, path)
     start = next(chunks, b"")
     chunks = itertools.chain([start], chunks)
-    if config.plain_text or (_TEXT_SUFFIX.search(path) and not _JSON_START.match(start)):
+    if config.plain_text or (_TEXT_SUFFIX.search(path) and not (config.chat or _JSON_START.match(start))):
         if len(keys) > 1:
             raise UserError(f"{path} is plain text, which has one field; give --json-keys one name for the output")
         if not config.plain_text:
@@ -233,8 +233,10 @@ class _JsonArrayReader:
         return UserError(f"{self._location} {self._line}: {problem}")
 
 
-def _read_parquet(file: io.BufferedReader, path: str, keys: Sequence[str]) -> Iterator[_Record]:
-    """Yield the columns `keys` of each row, counting rows from 1."""
+def _read_parquet(
+    file: io.BufferedReader, path: str, keys: Sequence[str], optional: Sequence[str]
+) -> Iterator[_Record]:
+    """Yield the columns `keys` of each row, and those of `optional` that there are. Rows are counted from 1."""
     try:
         import pyarrow
         import pyarrow.parquet
@@ -250,7 +252,8 @@ def _read_parquet(file: io.BufferedReader, path: str, keys: Sequence[str]) -> It
         for key in keys:
             if key not in table.schema_arrow.names:
                 raise UserError(f"{path}: {missing_key_message(key, table.schema_arrow.names)}")
-        batches = table.iter_batches(PARQUET_ROWS, columns=list(keys), use_threads=False)
+        columns = [*keys, *(name for name in optional if name in table.schema_arrow.names)]
+        batches = table.iter_batches(PARQUET_ROWS, columns=columns, use_threads=False)
         rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
         for number, row in enumerate(rows, 1):
             yield number, row, _text_length(list(row.values()))
@@ -259,6 +262,8 @@ def _read_parquet(file: io.BufferedReader, path: str, keys: Sequence[str]) -> It
 
 
 def _text_length(value: object) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
     if isinstance(value, list):
         return sum(map(_text_length, value))
     return len(value) if isinstance(value, str) else 1

@@ -21,6 +21,7 @@ from megalite.data.indexed_dataset import (
     token_type,
     write_provenance,
 )
+from megalite.data.preprocess.chat import ChatEncoder
 from megalite.data.preprocess.readers import read_batches
 from megalite.data.preprocess.workers import Batch, BatchEncoder, EncodedDocuments, parallel_map
 from megalite.data.tokenizer import build_tokenizer
@@ -36,11 +37,13 @@ class _Counts:
     special: int = 0  # tokens among `special_ids`, without appended end tokens
     empty: int = 0
     null: int = 0
+    with_loss: int = 0  # tokens of the assistant
 
     def add(self, documents: EncodedDocuments, eod: int | None) -> None:
         empty = documents.sequences_per_document.count(0)
         self.empty += empty
         self.null += documents.num_null
+        self.with_loss += documents.loss_mask.count(1)
         if self.special_ids:
             tokens = np.asarray(documents.tokens)
             self.special += int(np.count_nonzero((tokens >= self.special_ids.start) & (tokens < self.special_ids.stop)))
@@ -53,18 +56,21 @@ def preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig, repo
     tokenizer = build_tokenizer(tokenizer_config)
     if tokenizer.vocab_size > 2**31:
         raise UserError(f"a dataset holds ids below 2**31, and the tokenizer has {tokenizer.vocab_size:,}")
-    encoder = BatchEncoder(tokenizer_config, config.json_keys, tokenizer.eod if config.append_eod else None)
+    if config.chat:
+        ChatEncoder(tokenizer, config.chat_template)  # fails now, and not at the first record
+    eod = tokenizer.eod if config.append_eod else None
+    encoder = BatchEncoder(tokenizer_config, config.json_keys, eod, config.chat, config.chat_template)
     provenance = Provenance.of(tokenizer, config.append_eod)
     prefixes = [f"{config.output_prefix}_{key}_document" for key in config.json_keys]
     counts = [_Counts(_legacy_special_ids(tokenizer_config, tokenizer)) for _ in prefixes]
 
-    with open_writers(prefixes, token_type(tokenizer.vocab_size)) as writers:
+    with open_writers(prefixes, token_type(tokenizer.vocab_size), masked=config.chat) as writers:
         if config.partitions == 1 or config.keep_sequential_samples:
             _tokenize(paths, config, encoder, writers, counts, report)
         else:
             with tempfile.TemporaryDirectory(suffix=".partial", dir=Path(prefixes[0]).parent) as folder:
                 sequential = [Path(folder, str(number)) for number in range(len(writers))]
-                with open_writers(sequential, writers[0].dtype) as sequential_writers:
+                with open_writers(sequential, writers[0].dtype, masked=config.chat) as sequential_writers:
                     _tokenize(paths, config, encoder, sequential_writers, counts, report)
                 for prefix, writer in zip(sequential, writers, strict=True):
                     _copy_in_partition_order(IndexedDataset(prefix), config.partitions, writer)
@@ -72,11 +78,15 @@ def preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig, repo
     for writer, count in zip(writers, counts, strict=True):
         write_provenance(writer.prefix, provenance)
         summary = writer.summary()
+        if config.chat:
+            summary += f", of which {count.with_loss:,} are the assistant's and have a loss"
         if count.empty:
             summary += f"; {count.empty:,} empty"
         if count.null:
             summary += f"; skipped {count.null:,} with null text"
         report(summary)
+    if config.chat:  # the template has written all the special tokens that a conversation needs
+        return
     _report_legacy_difference(tokenizer_config, sum(count.special for count in counts), report)
     adds_eod = tokenizer.end_id in (provenance.added_ids or ()) and tokenizer.encode("a")[-1] == tokenizer.end_id
     if adds_eod and config.append_eod:
@@ -117,11 +127,15 @@ def _tokenize(
         with closing(parallel_map(encoder, batches, config.workers or num_cores or 1)) as results:
             for outputs in results:
                 for documents, writer, count in zip(outputs, writers, counts, strict=True):
-                    writer.add(documents.tokens, documents.sequence_lengths, documents.sequences_per_document)
+                    sizes = documents.sequences_per_document
+                    loss_mask = np.frombuffer(documents.loss_mask, np.uint8)
+                    writer.add(documents.tokens, documents.sequence_lengths, sizes, loss_mask=loss_mask)
                     count.add(documents, encoder.eod)
-    for key, writer in zip(encoder.keys, writers, strict=True):
+    for key, writer, count in zip(encoder.keys, writers, counts, strict=True):
         if not writer.documents:
             raise UserError(f"found no {key!r} to tokenize in {paths[0] if len(paths) == 1 else 'any input file'}")
+        if config.chat and not count.with_loss:
+            raise UserError(f"no token of {key!r} would have a loss: no message has the role assistant")
 
 
 def _read_files(paths: list[str], config: PreprocessConfig, bar: tqdm, report: Report) -> Iterator[Batch]:
@@ -148,7 +162,9 @@ def _copy_in_partition_order(dataset: IndexedDataset, partitions: int, writer: D
             first, stop = bounds[document : document + 2].tolist()
             lengths = dataset.lengths[first:stop]
             start = dataset.offsets.item(first) // dataset.dtype.itemsize if stop > first else 0
-            writer.add(dataset.tokens[start : start + lengths.sum()], lengths, [stop - first])
+            span = slice(start, start + lengths.sum())
+            loss_mask = None if dataset.loss_mask is None else dataset.loss_mask[span]
+            writer.add(dataset.tokens[span], lengths, [stop - first], loss_mask=loss_mask)
 
 
 def _legacy_special_ids(config: TokenizerConfig, tokenizer: Tokenizer) -> range:

@@ -19,6 +19,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from megalite.config.data import TokenizerConfig
+from megalite.data.preprocess.chat import ChatEncoder, conversation_of
 from megalite.data.tokenizer import build_tokenizer
 from megalite.data.tokenizer.base import Tokenizer
 from megalite.errors import UserError
@@ -44,8 +45,8 @@ class Batch:
             records = [line.decode() for line in records.split(b"\n")]
         return zip(self.numbers, records, strict=True)
 
-    def texts(self, keys: Sequence[str]) -> Iterator[tuple[int, list[list[str] | None]]]:
-        """Yield each record's number and, for each key, its texts or None for null. Blank lines are skipped."""
+    def fields(self, keys: Sequence[str], read: Callable[[dict, str], Any]) -> Iterator[tuple[int, list[Any]]]:
+        """Yield each record's number and `read(record, key)` of each key, or None for null. Blank lines are skipped."""
         for number, record in self:
             try:
                 if isinstance(self.records, bytes):
@@ -53,7 +54,7 @@ class Batch:
                     if not line or line.isspace():
                         continue
                     record = _parse_json_line(line)
-                yield number, [_texts_of_key(record, key) for key in keys]
+                yield number, [_field(record, key, read) for key in keys]
             except UserError as error:
                 raise UserError(f"{self.location} {number}: {error}") from None
 
@@ -68,18 +69,21 @@ def _parse_json_line(line: str) -> Any:
         raise UserError(JSON_TOO_COMPLEX) from None
 
 
-def _texts_of_key(record: Any, key: str) -> list[str] | None:
+def _field(record: Any, key: str, read: Callable[[dict, str], Any]) -> Any:
     if not isinstance(record, dict):
         raise UserError(f"each record must be one JSON object, not {_excerpt(record)}")
     if key not in record:
         raise UserError(missing_key_message(key, record))
+    return None if record[key] is None else read(record, key)
+
+
+def texts_of_field(record: dict, key: str) -> list[str]:
     value = record[key]
-    if value is None:
-        return None
     texts = value if isinstance(value, list) else [value]
     for text in texts:
         if not isinstance(text, str):
-            raise UserError(f"{key!r} must be a string or a list of strings, not {_excerpt(value)}")
+            hint = "; for conversations, add --chat" if isinstance(text, dict) and "role" in text else ""
+            raise UserError(f"{key!r} must be a string or a list of strings, not {_excerpt(value)}{hint}")
         try:
             if not text.isascii():
                 text.encode()  # fails on a surrogate, which JSON can hold as an escape
@@ -106,6 +110,7 @@ class EncodedDocuments:
     sequence_lengths: list[int] = field(default_factory=list)
     sequences_per_document: list[int] = field(default_factory=list)
     num_null: int = 0
+    loss_mask: bytearray = field(default_factory=bytearray)  # only of conversations
 
     def append(self, sequences: Iterable[Any], eod: int | None) -> None:
         """Add a document. Empty sequences are dropped; a document with none left stays, without an end token."""
@@ -122,6 +127,11 @@ class EncodedDocuments:
             self.tokens.append(eod)
             self.sequence_lengths[-1] += 1
 
+    def append_conversation(self, ids: list[int], has_loss: list[int], eod: int | None) -> None:
+        """An appended end token is not the assistant's, and has no loss."""
+        self.append([ids], eod)
+        self.loss_mask += bytes(has_loss).ljust(len(self.tokens) - len(self.loss_mask), b"\0")
+
 
 @dataclass
 class BatchEncoder:
@@ -130,22 +140,31 @@ class BatchEncoder:
     tokenizer_config: TokenizerConfig
     keys: Sequence[str]
     eod: int | None  # appended to each document
+    chat: bool = False
+    chat_template: str | None = None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return build_tokenizer(self.tokenizer_config)
 
+    @cached_property
+    def _chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer, self.chat_template)
+
     def __call__(self, batch: Batch) -> list[EncodedDocuments]:
         encode = self.tokenizer.encode_array or self.tokenizer.encode
         outputs = [EncodedDocuments() for _ in self.keys]
-        records = list(batch.texts(self.keys))  # parsing all first is measurably faster than taking turns
+        read = conversation_of if self.chat else texts_of_field
+        records = list(batch.fields(self.keys, read))  # parsing all first is measurably faster than taking turns
         for number, fields in records:
             try:
-                for texts, output in zip(fields, outputs, strict=True):
-                    if texts is None:
+                for value, output in zip(fields, outputs, strict=True):
+                    if value is None:
                         output.num_null += 1
+                    elif self.chat:
+                        output.append_conversation(*self._chat_encoder(*value), self.eod)
                     else:
-                        output.append(map(encode, texts), self.eod)
+                        output.append(map(encode, value), self.eod)
             except UserError as error:
                 raise UserError(f"{batch.location} {number}: {error}") from None
         return outputs

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,10 +29,25 @@ class Tokenizer:
     pad_id: int | None
     identity: str  # see `vocabulary_hash`
     read_files: Callable[[], dict[str, bytes]]  # by file name; for a checkpoint to store, and for other ranks to load
+    vocabulary: Mapping[str, int] | None = None  # ids by token; of tiktoken only the special ones, and None for no text
+    encode_without_added: Callable[[str], list[int]] | None = None  # if `encode` may add ids, such as BOS
     encode_array: Callable[[str], Any] | None = None  # the same ids as a numpy int32 array, where that is faster
     declared_stop_ids: tuple[int, ...] = ()  # from the model's configs, such as a chat model's end of turn
     backend: Any = None  # for export: the object of sentencepiece, tiktoken, tokenizers or transformers
     folder: Path | None = None  # for export: where a Hugging Face tokenizer's files are
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Return the ids of a part of a document, with no BOS or the like."""
+        return (self.encode_without_added or self.encode)(text)
+
+    def extends(self, identity: str, vocab_size: int, end_id: int | None) -> bool:
+        """Whether this is the tokenizer of that identity, size and end token, with further tokens after its last."""
+        if vocab_size >= self.vocab_size:
+            return False
+        if self.vocabulary is None:  # only the end token tells what the ids of a NullTokenizer mean
+            return end_id == self.end_id and identity == vocabulary_hash(vocab_size, end_id)
+        earlier_tokens = {token: number for token, number in self.vocabulary.items() if number < vocab_size}
+        return identity == vocabulary_hash(earlier_tokens, end_id)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:

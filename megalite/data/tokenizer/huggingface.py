@@ -72,6 +72,8 @@ def wrap_backend(
         end_id=end_id,
         pad_id=pad_id,
         identity=vocabulary_hash(vocabulary, end_id),
+        vocabulary=vocabulary,
+        encode_without_added=lambda text: backend.encode(text, add_special_tokens=False).ids,
         read_files=read_files,
         backend=backend,
     )
@@ -178,6 +180,8 @@ def _load_with_transformers(config: TokenizerConfig, folder: Path) -> Tokenizer:
         end_id=end_id,
         pad_id=backend.pad_token_id,
         identity=vocabulary_hash(vocabulary, end_id),
+        vocabulary=vocabulary,
+        encode_without_added=lambda text: backend.encode(text, add_special_tokens=False, verbose=False),
         read_files=partial(_read_files, folder, class_files, remote_code=remote_code),
         backend=backend,
     )

@@ -58,6 +58,7 @@ def load_sentencepiece(config: TokenizerConfig) -> Tokenizer:
         end_id=end_id,
         pad_id=model.pad_id() if model.pad_id() >= 0 else None,
         identity=vocabulary_hash(vocabulary, end_id),
+        vocabulary=vocabulary,
         read_files=partial(_read_files, config),
         backend=model,
     )
@@ -83,7 +84,13 @@ def _with_bos(bare: Tokenizer, bos_id: int) -> Tokenizer:
             f"with --legacy-tokenizer, Llama2Tokenizer begins each text with BOS, but {bare.name} has none; "
             "give --tokenizer-type GPTSentencePieceTokenizer"
         )
-    return dataclasses.replace(bare, encode=lambda text: [bos_id, *bare.encode(text)], encode_array=None, pad_id=None)
+    return dataclasses.replace(
+        bare,
+        encode=lambda text: [bos_id, *bare.encode(text)],
+        encode_without_added=bare.encode,
+        encode_array=None,
+        pad_id=None,
+    )
 
 
 def _with_special_tokens(bare: Tokenizer, vocabulary: dict[str, int], special_tokens: list[str]) -> Tokenizer:
@@ -172,6 +179,7 @@ def load_tiktoken(config: TokenizerConfig) -> Tokenizer:
         end_id=special_ids["</s>"],
         pad_id=special_ids.get("<pad>"),
         identity=vocabulary_hash([current_names, [piece.hex() for piece in pieces]], special_ids["</s>"]),
+        vocabulary=special_ids,
         read_files=partial(_read_files, config),
         backend=encoding,
     )

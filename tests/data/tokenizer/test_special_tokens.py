@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from megalite.data.dataloader import Collator
+from megalite.data.collator import Collator
 from megalite.data.indexed_dataset import IndexedDataset, read_provenance
 from megalite.errors import UserError
 from tests.support import megatron_oracle as oracle
