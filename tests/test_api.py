@@ -25,7 +25,8 @@ CLASSES = 7
 
 
 def test_the_public_names_are_these():
-    names = """ColumnParallelLinear Context DotProductAttention Dropout MPU MatrixRule Model Norm Objective
+    names = """Callback ColumnParallelLinear Context DotProductAttention Dropout Event
+        MPU MatrixRule Model Norm Objective
         ParallelParameters ParamSpec RotaryEmbedding RowParallelLinear Setup ShardedModule Unit UpdateRule UserError
         VocabParallelEmbedding accuracy all_gather all_reduce cross_entropy gather_stream gpt initialize
         next_token_loss parallelize pretrain reduce_scatter split_input split_labels split_sequence"""

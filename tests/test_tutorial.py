@@ -31,7 +31,7 @@ def test_the_tutorial(tmp_path):
         for file in (tmp_path / "scores").iterdir()
     }
     assert all(bits["general"][name] < bits["stable"][name] for name in ("prose", "docs", "code"))
-    assert min(bits, key=lambda name: bits[name]["code"]) == "coder"
+    assert bits["coder"]["code"] < bits["general"]["code"]
     assert bits["coder"]["prose"] > bits["general"]["prose"]
     (results,) = (tmp_path / "results").rglob("results_*.json")
     assert json.loads(results.read_text())["results"]["word_order"]["acc,none"] > 0.8

@@ -297,7 +297,9 @@ def resolve_job(
         run = source.checkpoint.run
         grows = num_ids > run.vocab_size
         check_config(config, run.vocab_size if grows else vocab_size, run, report, resumes=source.resumes)
-        if tokenizer and not extended:
+        if extended:
+            report("the tokenizer is the checkpoint's, with added tokens")
+        elif tokenizer:
             check_tokenizer(tokenizer, run, report, resumes=source.resumes)
     return ResolvedJob(config=config, source=source, tokenizer=tokenizer, tokenizer_files=files, vocab_size=vocab_size)
 

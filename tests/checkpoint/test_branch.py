@@ -1,6 +1,8 @@
 """--branch-from and --cooldown-iters: a new run that goes on from a step of another."""
 
+import os
 import shutil
+import signal
 from unittest import mock
 
 import pytest
@@ -12,6 +14,7 @@ from megalite.training.trainer import Trainer
 from tests.support.checkpoints import contents, flip_a_bit, kept
 from tests.support.data import run
 from tests.support.jobs import PP2, SHARDED, TP2, logged
+from tests.support.rank import before_step
 
 COOLDOWN = "--cooldown-iters 4 --min-lr 0.002 --lr-wsd-decay-style linear"
 
@@ -77,6 +80,23 @@ def test_a_requeued_branch_has_the_bits_of_an_uninterrupted_one(llama, two_corpo
     assert [list(logged(requeued.train(), "lm loss")) for _ in range(3)] == [[5, 6], [7, 8], []]
     assert contents(tmp_path / "own/iter_0000008") == contents(tmp_path / "whole/iter_0000008")
     assert read_manifest(tmp_path / "own/iter_0000008").run.consumed_tokens == 4 * 2 * 9 + 4 * 4 * 16
+
+
+def test_a_branch_that_is_killed_within_a_save_ends_with_the_same_bits(branch, tmp_path):
+    job = branch.plus(f"{COOLDOWN} --save-interval 1 --async-save --global-batch-size 8", dp=2)
+    job.plus(f"--save {tmp_path}/whole --load {tmp_path}/whole").train()
+    with pytest.raises(UserError, match="rank 1 ended with status -9"):
+        job.train(before=kill_rank_1_in_step_7)
+    assert list(logged(job.train(), "lm loss")) in ([6, 7, 8], [7, 8])
+    assert contents(tmp_path / "own/iter_0000008") == contents(tmp_path / "whole/iter_0000008")
+
+
+def kill_rank_1_in_step_7(mpu):
+    def kill(trainer):
+        if mpu.rank == 1 and trainer.progress.iteration == 6:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    before_step(kill)
 
 
 def fail_in_the_first_step(mpu, job):

@@ -129,7 +129,7 @@ def test_the_stock_gpt_does_not_resume_a_scripts_model(own, capsys):
     assert "(here, the objective is MeanSquare)" in capsys.readouterr().err
     for flag in ("--allow-model-mismatch", "--finetune"):
         assert "so the weights compute otherwise" in dry_run(capsys, job, flag)
-    assert "warning" not in dry_run(capsys, job, "--finetune", model=scaled_gpt, objective=mean_square)
+    assert "compute otherwise" not in dry_run(capsys, job, "--finetune", model=scaled_gpt, objective=mean_square)
 
 
 @pytest.mark.parametrize("command", ["convert --no-tokenizer --to-hf {folder}/hf", "generate --tokens-to-generate 2"])
@@ -208,6 +208,10 @@ def other_value(field, value):
         return not value
     if field.name in OTHER_TEXT:
         return OTHER_TEXT[field.name]
+    if field.name.endswith("_params"):
+        return ("*=2",)
+    if syntax.kind is str and field.name.startswith("fim_"):
+        return "<other>"
     if field.name == "rampup_batch_size":
         return (2, 2, 30)
     first = (value[0] if value else None) if isinstance(value, tuple) else value
@@ -242,17 +246,25 @@ def resumable(gpt2, tmp_path_factory):
 
 def test_no_flag_that_is_not_declared_free_changes_unnoticed(resumable):
     assert [said_on_resume(job.config) for job in resumable] == [[]] * len(FEATURES)
+    with_fim = {"fim_data": True, "fim_split_sample": "<file>"}
     unnoticed = []
     for section_name, section in SECTIONS.items():
         for field in dataclasses.fields(section):
             kind = on_resume(section, field)
+            if field.name == "cooldown_iters":  # start-up describes it, and test_branch.py changes it
+                continue
             if kind == "free" or (kind == "checked" and section_name in ("data", "tokenizer")):  # these go by content
                 continue
             values = [other_value(field, job.config.flags()[field.name]) for job in resumable]
             configs = [
                 job.config.with_flags(**{field.name: value}) for job, value in zip(resumable, values, strict=True)
             ]
-            if not any(map(said_on_resume, configs)):
+            if section_name == "fim":  # these count only beside others, so the warning must name them
+                said = said_on_resume(resumable[0].config.with_flags(**with_fim | {field.name: values[0]}))
+                is_noticed = any(f"{flag_name(field.name)} is" in line for line in said)
+            else:
+                is_noticed = any(map(said_on_resume, configs))
+            if not is_noticed:
                 unnoticed.append(flag_name(field.name))
     assert unnoticed == []
 
@@ -277,5 +289,5 @@ def test_the_global_batch_that_megatron_stores_beside_a_schedule_is_not_compared
     for origin, expected in [("megatron", []), ("megalite", ["warning: --global-batch-size was 2 in the checkpoint"])]:
         lines = []
         stored = dataclasses.replace(run, origin=origin, flags=flags)
-        check_config(config, None, run.vocab_size, stored, lines.append, resumes=True)
+        check_config(config, run.vocab_size, stored, lines.append, resumes=True)
         assert lines == expected

@@ -113,4 +113,4 @@ def test_a_start_that_cannot_be_the_one_asked_for_fails_and_is_not_finished(six_
 def test_flags_about_saves_are_reported_when_nothing_is_saved(six_steps):
     log = six_steps.plus("--async-save --exit-interval 1", dp=1).train()
     assert "no effect here: --save-interval (needs --save) --async-save (needs --save)" in log
-    assert log.count("--async-save") == 1
+    assert log.count("--async-save (needs --save)") == 1

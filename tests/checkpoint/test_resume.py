@@ -185,7 +185,7 @@ def test_a_layout_may_not_change_the_global_batch_unasked(gpt2, saved):
     [
         ("--hidden-size 24", "--hidden-size is 20 in the checkpoint, but 24 here"),
         ("--squared-relu", "--squared-relu"),
-        ("--vocab-size 99", "the vocabulary is 97 in the checkpoint, but 100 here"),
+        ("--vocab-size 99", "the tokenizer has 100 ids, but the checkpoint's embedding only 97"),
         ("--lr 0.02", r"--lr 0.01 -> 0.02\); add --override-opt_param-scheduler"),
         ("--null-tokenizer-eod-id 5 --vocab-size 97", "trained with another tokenizer"),
         ("--weight-decay 0.2", "--end-weight-decay 0.1 -> 0.2"),

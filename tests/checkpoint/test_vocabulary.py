@@ -63,7 +63,7 @@ def test_old_rows_keep_their_state_and_new_ones_are_their_mean(request, old, tmp
     if model == "gpt2":
         log = job.plus(f"--save {tmp_path}/whole").train()
         assert "the vocabulary grows from 281 to 431 ids" in log
-        assert "tokenizer" not in log.split("resolved flags")[0]
+        assert "another tokenizer" not in log
         for _ in range(2):
             job.plus(f"--save {tmp_path}/parts --load {tmp_path}/parts --exit-interval 1").train()
         assert contents(tmp_path / "parts/iter_0000004") == contents(tmp_path / "whole/iter_0000004")

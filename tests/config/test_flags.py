@@ -60,8 +60,8 @@ def test_flags_that_do_nothing_are_reported():
     assert config.flags_without_effect == (
         "--no-rope-fusion",
         "--num-workers",
-        "--fim-rate 0",
         "--num-query-groups (needs --group-query-attention)",
+        "--fim-rate (needs --fim-data)",
     )
 
 

@@ -37,7 +37,7 @@ def test_advice_names_only_flags_that_work():
     advice += known.value_spellings.values()
     advice += [flag.name for group in known.groups for flag in group.unless]
     advice += [*known.forks.values(), *known.values.values(), *known.values]
-    of_other_programs = {"--max-restarts", "--to-hf"}
+    of_other_programs = {"--max-restarts", "--to-hf", "--chat"}
     assert set(re.findall(r"--[\w-]+", " ".join(advice))) - HONOURED == of_other_programs
 
 
@@ -75,8 +75,8 @@ def test_no_default_of_megatron_core_is_refused():
 @pytest.mark.parametrize(
     "flags",
     [
-        "--error-injection-rate 0e0 --fim-rate=.00",
-        "--fim-rate 0.5 --fim-rate 0",
+        "--error-injection-rate 0e0 --error-injection-rate=.00",
+        "--error-injection-rate 5 --error-injection-rate 0",
         "--main-grads-dtype fp32 --transformer-impl local --data-impl mmap --spec local",
         "--moe-token-drop-policy position --cp-comm-type a2a p2p",
         "--local_rank=0 --DDP-impl local --no-query-key-layer-scaling --overlap-p2p-communication",
@@ -93,7 +93,7 @@ def test_harmless_values_pass(flags):
     [
         "--apply-residual-connection-post-layernorm",
         "--init-method-xavier-uniform",
-        "--apply-wd-to-qk-layernorm",
+        "--no-weight-decay-cond-type other",
         "--main-params-dtype fp16",
         "--main-grads-dtype bf16 --accumulate-allreduce-grads-in-fp32",
         "--exp-avg-dtype fp8",

@@ -14,7 +14,7 @@ from tests.support.jobs import EXPERTS, GEMMA, GPT_OSS, MLA, MTP, MUON, MUP, OLM
 MATRIX = features.matrix()
 UNTIE = "--untie-embeddings-and-output-weights"
 # Three steps must not magnify rounding to the tolerance. With Adam's usual epsilon, or with Gemma's gains of 2 on sharp
-# attention, the reference can differ from itself by 1e-8 when its weights move by one ulp.
+# attention, the reference can differ from itself by 2e-9 and 1e-8 when its weights move by one ulp.
 BASE = "--fp64 --eval-iters 1 --adam-eps 1e-5"
 SOFT_GEMMA = f"{GEMMA} --attention-multiplier 0.2"
 MODEL_FLAGS = {"muon": MUON, "gemma": SOFT_GEMMA, "olmo": OLMO, "gpt-oss": GPT_OSS, "mla": MLA, "mtp": MTP, "mup": MUP}

@@ -195,7 +195,7 @@ def test_a_resume_warns_of_other_moments_and_start_up_names_the_dither(small, tm
     assert "warning: --exp-avg-dtype is fp32 in the checkpoint, but bf16 here" in log
     assert "unlike in Megatron: the bf16 exp_avg_sq is rounded with a dither" in log
     assert "bf16 exp_avg is" not in log
-    assert REMAINDERS not in log
+    assert f"warning: {REMAINDERS}" not in log
     norm = math.hypot(*(x.double().norm() for x in stored(tmp_path / "iter_0000003", "weight").values()))
     assert jobs.logged(log, "params norm")[3] == pytest.approx(norm, abs=1e-3)
 

@@ -106,17 +106,20 @@ def test_bad_input_is_named(capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
-def test_the_dry_run_gives_memory_by_kind_and_warns(capsys):
+def test_the_dry_run_gives_memory_by_kind_and_fails_if_it_is_too_much(capsys):
     layout = "--dry-run --pipeline-model-parallel-size 8"
     output = run(capsys, "pretrain", GPT3, layout)
     assert re.search(r"memory: \S+ GiB on PP rank 0 = weights 5.26 \+ gradients 10.5. \+ optimizer 31.5", output)
     assert "will not fit" not in output
-    assert "will not fit --gpu-type a100-40gb" in run(capsys, "pretrain", GPT3, layout, "--gpu-type a100-40gb")
+    with pytest.raises(SystemExit):
+        run(capsys, "pretrain", GPT3, layout, "--gpu-type a100-40gb")
+    assert "will not fit --gpu-type a100-40gb" in capsys.readouterr().err
 
 
 def test_the_dry_run_counts_only_the_parameters_of_a_users_units(capsys):
     flags = shlex.split(f"{GPT3} --dry-run --pipeline-model-parallel-size 2")
-    megalite.pretrain(objective=lambda setup, model: next_token_loss(setup, model), argv=flags)
-    output = capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        megalite.pretrain(objective=lambda setup, model: next_token_loss(setup, model), argv=flags)
+    output = "".join(capsys.readouterr())
     assert re.search(r"memory: at least .* = weights \S+ \+ gradients \S+ \+ optimizer \S+\n", output)
     assert "will not fit" in output

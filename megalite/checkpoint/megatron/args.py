@@ -84,8 +84,9 @@ def stored_args(common: Mapping[str, Any], path: Path) -> Args:
     if isinstance(positions, Placeholder) and positions.arguments:  # an enum
         args["position_embedding_type"] = _FORK_POSITIONS.get(positions.arguments[-1], "unknown")
 
-    if "fim_rate" in args and not args.setdefault("fim_data", bool(args["fim_rate"])):  # BigCode has only the rate
-        args["fim_rate"] = None
+    args.setdefault("fim_data", bool(args.get("fim_rate")))  # BigCode has only the rate
+    if not args["fim_data"]:
+        args.pop("fim_rate", None)  # Megatron's default, which is refused here without --fim-data
 
     names = [name for name in _UNREADABLE if args.get(name) and _has_effect(name, args)]
     unreadable = [str(_as_argument(flag_name(name), args[name])) for name in names]
@@ -303,8 +304,6 @@ def _has_effect(name: str, args: Args) -> bool:
         return args.get("optimizer") == "muon"
     if name.startswith("mtp_") and name != "mtp_num_layers":
         return bool(args.get("mtp_num_layers"))
-    if name == "fim_rate":  # Megatron's default is 0.5. BigCode's fork has no --fim-data, and goes by the rate
-        return bool(args.get("fim_data", True))
     if name == "tokenizer_special_tokens":
         return args[name] != args.get("tiktoken_special_tokens")
     return True

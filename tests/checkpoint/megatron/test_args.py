@@ -124,7 +124,7 @@ def test_an_unknown_tensor_is_blamed_on_its_flag(tmp_path):
         ({"exp_avg_dtype": torch.float16}, "--exp-avg-dtype fp16"),
         ({"optimizer": "lion"}, "--optimizer lion"),
         ({"optimizer": "dist_muon", "muon_scalar_optimizer": "lion"}, "--muon-scalar-optimizer lion"),
-        ({"fim_rate": 0.5}, "--fim-rate 0.5"),
+        ({"sft": True}, "--sft"),
         (
             {"moe_router_load_balancing_type": ["global_aux_loss", "aux_loss"], "moe_aux_loss_coeff": [1, 2]},
             "global_aux",
@@ -212,3 +212,12 @@ def test_the_forks_spellings_of_megatrons_settings_are_read(tmp_path):
     assert (model.rotary_base, model.num_experts, model.normalization) == (1000000, None, "LayerNorm")
     bigcode = opened(tmp_path / "bigcode", {"position_embedding_type": PositionEmbeddingType.absolute})
     assert (bigcode.unsupported, bigcode.run.flags["position_embedding_type"]) == ([], "learned_absolute")
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [({"fim_rate": 0.3}, (True, 0.3)), ({"fim_rate": 0.5, "fim_data": False}, (False, None)), ({}, (False, None))],
+)
+def test_bigcodes_rate_turns_fill_in_the_middle_on_and_megatrons_does_not(tmp_path, args, expected):
+    flags = opened(tmp_path, args).run.flags
+    assert (flags["fim_data"], flags.get("fim_rate")) == expected

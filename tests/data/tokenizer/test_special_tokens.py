@@ -59,9 +59,11 @@ def test_a_tokenizer_without_an_end_token_trains_unless_a_flag_looks_for_one(cap
         assert "has no end-of-document token" in failure(capsys, "pretrain", *MODEL, *flags, "--eod-mask-loss", *dry)
 
 
-@pytest.mark.parametrize("other", [{"eos_token": "<pad>"}, {"eos_token": "</s>", "pad_token": "<added>"}])
+@pytest.mark.parametrize(
+    "other", [{"eos_token": "<pad>", "mask_token": "<mask>"}, {"eos_token": "</s>", "pad_token": "<added>"}]
+)
 def test_another_tokenizer_is_refused_by_the_data_and_by_the_checkpoint(tmp_path, capsys, other):
-    first = huggingface(tmp_path / "first", eos_token="</s>")
+    first = huggingface(tmp_path / "first", eos_token="</s>", mask_token="<mask>")
     second = huggingface(tmp_path / "second", **other)
     job = ["pretrain", *MODEL, "--padded-vocab-size", 300]
     preprocess(*first, "--append-eod")
