@@ -90,7 +90,7 @@ def metrics_of_steps(mpu, job):
 @pytest.mark.parametrize(
     ("model", "flags", "layout", "dp"),
     [
-        ("gpt2", "--loss-scale 8", f"{TP2} {SP} {PP2} --pipeline-schedule zb-v {SHARDED}", 2),
+        ("gpt2", "--loss-scale 8 --num-layers 6", f"{TP2} {SP} {PP2} --pipeline-schedule zb-v {SHARDED}", 2),
         ("llama", f"{MUON} {GEMMA}", f"{GRID} --zero-stage 3 --optimizer-cpu-offload", 1),
         ("llama", EXPERTS, f"{CP2} {EP2} --recompute-granularity full --zero-stage 2", 2),
     ],
