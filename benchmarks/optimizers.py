@@ -91,7 +91,7 @@ def train(run: Run, samples: np.ndarray, flags: str) -> Run:
             if step > 1:
                 seconds += time.perf_counter() - started
             if step in evaluated_steps:
-                losses = session.trainer.evaluate(map(session.data.valid.load, range(0, len(valid), BATCH)))
+                losses = session.trainer.evaluate(map(session.data.valid.load, range(0, len(valid), BATCH))).means
                 run.tokens.append(step * BATCH * SEQUENCE)
                 run.seconds.append(round(seconds, 2))
                 run.losses.append(round(losses["lm loss"], 4))

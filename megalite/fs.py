@@ -150,6 +150,12 @@ def write_synced(path: Path, content: bytes) -> None:
     retry_io(attempt, path)
 
 
+def nearest_existing(path: Path) -> Path:
+    """Return the path, or else the closest of its parents that exists."""
+    path = path.absolute()
+    return next(each for each in (path, *path.parents) if exists(each))
+
+
 class AtomicWrite:
     """Files that get their names when the `with` block succeeds, and vanish otherwise. None is ever seen half written.
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import secrets
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,11 +26,14 @@ class AveragedCheckpoint:
         self._checkpoints = checkpoints
         self._shares = [weight / sum(weights) for weight in weights]
         self.path = latest.path
+        share_of: dict[str, float] = defaultdict(float)
+        for checkpoint, share in zip(checkpoints, self._shares, strict=True):
+            share_of[str(checkpoint.path.resolve())] += share
         self.run = dataclasses.replace(
             latest.run,
             flags=latest.run.flags | {"no_save_optim": True},
             lineage=secrets.token_hex(8),
-            averaged=[[str(each.path.resolve()), share] for each, share in zip(checkpoints, self._shares, strict=True)],
+            averaged=dict(share_of),
         )
         self.states = ["weight"]
         self.shapes = latest.shapes

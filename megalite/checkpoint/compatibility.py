@@ -147,7 +147,7 @@ def check_same_model(one: Checkpoint, other: Checkpoint, report: Report) -> None
         raise UserError(f"{one.path} and {other.path} were trained with different models of a script's own")
     models = [build(ModelConfig, checkpoint.run.flags) for checkpoint in (one, other)]
     for name, before, now in _changed_settings(*models):
-        report(f"warning: {name} is {before} in {one.path}, but {now} in {other.path}, which holds")
+        report(f"warning: {name} is {before} in {one.path}, but {now} in {other.path}, whose value is kept")
 
 
 def _changed_settings(stored: ModelConfig, given: ModelConfig) -> Iterator[tuple[str, Any, Any]]:

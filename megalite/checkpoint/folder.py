@@ -19,7 +19,17 @@ from typing import NamedTuple, Self
 from megalite.checkpoint.format import INDEX, MANIFEST, TOKENIZER_FOLDER, RunMetadata, detect_corruption, read_manifest
 from megalite.config.training import CheckpointConfig
 from megalite.errors import CorruptCheckpointError, Report, UserError, error_message
-from megalite.fs import exists, fsync, is_folder, list_folder, retry_io, sync_folder, transient_cause, write_synced
+from megalite.fs import (
+    exists,
+    fsync,
+    is_folder,
+    list_folder,
+    nearest_existing,
+    retry_io,
+    sync_folder,
+    transient_cause,
+    write_synced,
+)
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _SUFFIX = ".megalite"  # of a checkpoint whose usual name is taken by a folder of Megatron's
@@ -124,7 +134,7 @@ def check_writable(root: Path, after: int, *, dry: bool) -> list[int]:
     """Fail now if saves will. Return the iterations past `after` that the folder already holds."""
     if _is_checkpoint(root):
         raise UserError(f"--save {root} is a checkpoint; give the folder that holds it")
-    nearest = next(path for path in (root.absolute(), *root.absolute().parents) if exists(path))
+    nearest = nearest_existing(root)
     if not (is_folder(nearest) and os.access(nearest, os.W_OK)):
         raise UserError(f"--save {root}: {nearest} is not a folder that can be written")
     if not dry:

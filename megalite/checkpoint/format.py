@@ -57,9 +57,10 @@ class RunMetadata:
     # These are None or empty before format 4.
     software: dict[str, str] = field(default_factory=dict)  # versions, and the script's git commit
     script_arguments: list[str] | None = None  # the words of its script's flags
-    parent: list[str] | None = None  # the flag and the path of the checkpoint that it began from; empty if none
+    parent: str | None = None  # the checkpoint that it began from; empty for random weights
+    is_branch: bool = False  # whether it took more of that than the weights
     flags_changed_at: list[int] = field(default_factory=list)  # the steps after which it was resumed with other flags
-    averaged: list[list[Any]] = field(default_factory=list)  # if it is a mean: the path and the share of each term
+    averaged: dict[str, float] = field(default_factory=dict)  # if it is a mean: the share of each checkpoint
 
     @property
     def consumed_tokens(self) -> int:

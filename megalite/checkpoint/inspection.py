@@ -13,7 +13,7 @@ from typing import Any
 from megalite.checkpoint.folder import find_checkpoint
 from megalite.checkpoint.format import Checkpoint, RunMetadata
 from megalite.checkpoint.load import open_checkpoint
-from megalite.checkpoint.provenance import describe_software, flag_words, flags_to_repeat
+from megalite.checkpoint.reproduce import describe_software, flag_words, flags_to_repeat, parent_words
 from megalite.checkpoint.tokenizer import stored_tokenizer_flags
 from megalite.config.data import SOURCE_FIELDS, DataConfig, TokenizerConfig, parse_blend
 from megalite.config.flags import build
@@ -64,8 +64,8 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Iterator[str]:
         return
     yield f"software: {describe_software(run.software)}"
     if run.parent:
-        yield f"began with: {shlex.join(run.parent)}"
-    for path, share in run.averaged:
+        yield f"began with: {shlex.join(parent_words(run))}"
+    for path, share in run.averaged.items():
         yield f"average: {share:.4g} of {path}"
     yield f"layout: {_as_flags(run, _LAYOUT)}"
     yield f"batch: {_as_flags(run, _BATCH)}"

@@ -97,7 +97,9 @@ def find_resume_source(
     if flags.branch_from:
         source = search(flags.branch_from, flags.ckpt_step, _LoadMode.BRANCH)
         if not source:
-            raise UserError(f"--branch-from {flags.branch_from} holds no checkpoint")
+            steps = saved_iterations(Path(flags.branch_from).parent)
+            others = f"; its run has only the steps {steps}" if steps else ""
+            raise UserError(f"--branch-from {flags.branch_from} holds no checkpoint{others}")
         if not source.resumes:
             raise UserError(f"--branch-from {flags.branch_from} has only weights; give it as --pretrained-checkpoint")
         return source
@@ -127,13 +129,13 @@ def _check_branch_folders(flags: CheckpointConfig) -> None:
 def _check_is_branch(source: ResumeSource, flags: CheckpointConfig, warn: Report) -> None:
     """--load wins over --branch-from, which is right only for the branch's own checkpoints."""
     run = source.checkpoint.run
-    if run.origin != "megalite" or "--branch-from" not in (run.parent or ()):
+    if not run.is_branch:
         raise UserError(
             f"--load {flags.load} holds a run that is no branch, so --branch-from would be ignored; "
             "give the branch a new folder as --load and --save"
         )
-    if run.flags["branch_from"] not in (None, flags.branch_from):
-        parent = run.flags["branch_from"]
+    if run.flags["branch_from"] != flags.branch_from:
+        parent = run.parent
         warn(
             f"warning: --branch-from {flags.branch_from} is not read: --load holds a branch of {parent}, which goes on"
         )
@@ -254,6 +256,11 @@ class ResolvedJob:
         return bool(self.source and self.source.branches)
 
     @property
+    def data_config(self) -> Config:
+        """The config that lays out the data. A branch is for changes, also those that bring text back."""
+        return self.config.with_flags(allow_data_repeats=True) if self.branches else self.config
+
+    @property
     def branches_from_latest(self) -> bool:
         """Whether the flags name no step of the parent, which may still be training."""
         if not (self.source and self.branches):
@@ -271,8 +278,6 @@ def resolve_job(
             config = _inherit_flags_after_fallback(config, source.checkpoint)
         check_supported(source.checkpoint, report, allow_mismatch=config.checkpoint.allow_model_mismatch)
         config = _inherit_eod_id(config, source.checkpoint.run, report)
-        if source.branches:  # a branch is for changes, and data/resume.py reports those that bring text back
-            config = config.with_flags(allow_data_repeats=True)
     if config.schedule.cooldown_iters:
         config = config.with_flags(
             train_iters=_cooldown_start(source) + config.schedule.cooldown_iters, train_samples=None

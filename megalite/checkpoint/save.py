@@ -9,7 +9,6 @@ import copy
 import functools
 import json
 import math
-import secrets
 import shutil
 import threading
 import time
@@ -24,7 +23,7 @@ from torch import Tensor
 
 from megalite.checkpoint.folder import Retention, WriterLease, check_file_system
 from megalite.checkpoint.format import RunMetadata, ShardInfo, write_manifest
-from megalite.checkpoint.provenance import changes_the_run, software
+from megalite.checkpoint.reproduce import RunHistory, software
 from megalite.checkpoint.resume import ResolvedJob
 from megalite.checkpoint.shards import StateChunk, local_chunks, write_shard
 from megalite.checkpoint.tokenizer import tokenizer_checksums, write_tokenizer
@@ -56,7 +55,7 @@ class CheckpointSaver:
         self._saving: TrainState | None = None  # of the save in flight
         self._committed: list[TrainState] = []
         self._warnings: list[str] = []  # from the save's thread, which does not print
-        self._history = _history(job)
+        self._history = RunHistory.of(job)
 
     @property
     def busy(self) -> bool:
@@ -100,12 +99,12 @@ class CheckpointSaver:
             tokenizer=job.tokenizer.identity if job.tokenizer else "",
             tokenizer_files=self._tokenizer_checksums,
             schedule=schedule,
-            train_samples=job.config.train_samples,
+            train_samples=job.config.run_samples(progress.iteration, progress.consumed_train_samples),
             progress=copy.deepcopy(progress),
             data=data,
             software=software() if self._world.index == 0 else {},
             script_arguments=list(job.config.script_arguments),
-            **self._history,
+            **self._history._asdict(),
         )
         states = ["weight"] if self._flags.no_save_optim else ["weight", *optimizer_states]
         chunks = local_chunks(self._store, states, owned_only=True)
@@ -172,18 +171,6 @@ class CheckpointSaver:
                 lease.remove(path)
             except OSError as error:
                 self._warnings.append(f"warning: cannot remove {path} ({error_message(error)})")
-
-
-def _history(job: ResolvedJob) -> dict[str, Any]:
-    """Return the fields of `RunMetadata` that a run's checkpoints hand on. Only rank 0's are written."""
-    run = job.resumed
-    if run and run.origin == "megalite" and not job.branches:
-        changed_at = [run.progress.iteration] if changes_the_run(job.config, run) else []
-        return {"lineage": run.lineage, "parent": run.parent, "flags_changed_at": run.flags_changed_at + changed_at}
-    parent = []
-    if job.source:
-        parent = ["--branch-from" if run else "--pretrained-checkpoint", str(job.source.checkpoint.path.resolve())]
-    return {"lineage": secrets.token_hex(8), "parent": parent}
 
 
 class Snapshot:

@@ -18,14 +18,17 @@ from megalite.streams import dropping_failed_writes, write_to_stderr
 
 
 class ControlRequest(enum.Enum):
-    """All but SAVE stop the run. The value is the reason that --status-file gives."""
+    """All but SAVE stop the run. The value is the reason that --status-file gives.
+
+    Of several, the first here is given. A callback's comes before those after which a job script requeues.
+    """
 
     INTERRUPT = "interrupt"
+    CALLBACK = "callback"
     TRIGGER = "trigger"
     SIGNAL = "signal"
     DURATION = "duration"
     HANGUP = "hangup"  # the terminal was closed, or the reader of the log has exited
-    CALLBACK = "callback"
     SAVE = "save"
 
 

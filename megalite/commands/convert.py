@@ -121,9 +121,10 @@ def _source(config: ConvertConfig) -> Callable[[], "Checkpoint"]:
     paths = [checkpoint.path for checkpoint in checkpoints]
     weights = config.average_weights or [1.0] * len(paths)
     average = AveragedCheckpoint(checkpoints, weights)
-    for checkpoint, (_, share) in zip(checkpoints, average.run.averaged, strict=True):
+    for checkpoint in checkpoints:
         check_same_model(checkpoint, average, print)
-        print(f"{share:.4g} of {checkpoint.path}")
+    for path, share in average.run.averaged.items():
+        print(f"{share:.4g} of {path}")
     return lambda: AveragedCheckpoint([open_checkpoint(path) for path in paths], weights)
 
 

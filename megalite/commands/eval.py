@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megalite.cluster.env import adopt_launcher
-from megalite.config.data import TokenizerConfig, parse_blend
+from megalite.config.data import BOUNDARY_FIELDS, TokenizerConfig, parse_blend
 from megalite.config.flags import REQUIRED, FlagParser, build, flag, refuse
 from megalite.config.job import Config
 from megalite.config.model import ModelConfig
@@ -17,15 +18,13 @@ from megalite.config.pipeline import PipelineConfig
 if TYPE_CHECKING:
     from megalite.checkpoint.format import Checkpoint
 
-# The checkpoint's flags that say what a token sees and which tokens count.
-MASK_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask", "dataloader_inter_document_masking")
-
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     """What to score."""
 
     load: str = flag(REQUIRED, "folder of checkpoints, megalite's or Megatron's, or one iter_N folder in it")
+    ckpt_step: int | None = flag(None, "score the checkpoint of this step, not the latest", at_least=0)
     data_path: tuple[str, ...] = flag(REQUIRED, "the sets: dataset prefixes, or folders or globs of shards")
     validation_set_names: tuple[str, ...] = flag((), "a name for each set (the end of its path)")
     json: str | None = flag(None, "write the results to this file too")
@@ -52,11 +51,13 @@ def main(argv: Sequence[str]) -> None:
     adopt_launcher()
 
     # Imported late, so that --help and flag errors come at once.
+    from megalite.checkpoint.folder import checkpoint_path
     from megalite.checkpoint.load import open_latest
     from megalite.cluster.launch import launch
     from megalite.scoring import score_checkpoint
 
-    checkpoint = open_latest("--load", flags.load)
+    folder = Path(flags.load) if flags.ckpt_step is None else checkpoint_path(Path(flags.load), flags.ckpt_step)
+    checkpoint = open_latest("--load", folder)
     config = _job_of(checkpoint, flags, given)
     with launch(config) as mpu:
         score_checkpoint(checkpoint, config, mpu, flags.json)
@@ -67,7 +68,7 @@ def _job_of(checkpoint: "Checkpoint", flags: EvalConfig, given: Mapping[str, Any
     from megalite.checkpoint.tokenizer import stored_tokenizer_flags
 
     stored = checkpoint.run.flags
-    names = [*(field.name for field in dataclasses.fields(ModelConfig)), *MASK_FLAGS, "seq_length"]
+    names = [*(field.name for field in dataclasses.fields(ModelConfig)), *BOUNDARY_FIELDS, "seq_length"]
     values = {name: stored[name] for name in names if stored.get(name) is not None}
     values |= stored_tokenizer_flags(checkpoint, given)
     values |= given

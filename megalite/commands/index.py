@@ -28,4 +28,4 @@ def main(argv: Sequence[str]) -> None:
     job = resolve_job(config, source, print_line, own_data=False)
     assert job.tokenizer is not None
     with sigterm_as_interrupt():
-        build_indices(job.config, job.tokenizer, job.vocab_size, job.resumed, print_line)
+        build_indices(job.data_config, job.tokenizer, job.vocab_size, job.resumed, print_line)

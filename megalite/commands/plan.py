@@ -63,6 +63,7 @@ def main(argv: Sequence[str]) -> None:
 def _partial_config(parser: FlagParser, given: Mapping[str, Any]) -> Config:
     """Build the job, and check the rules that hold whatever the search chooses."""
     values = {"micro_batch_size": 1, "lr": 1.0, **given}  # a job needs these two, and a plan does not
+    values["cooldown_iters"] = None  # nor the checkpoint that a cool-down needs
     needed = ["world_size"] if "step_batch_size_schedule" in given else ["world_size", "global_batch_size"]
     refuse(describe_missing([*parser.missing(values), *(name for name in needed if name not in given)]))
     sections = {name: build(section, values) for name, section in SECTIONS.items()}

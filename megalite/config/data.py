@@ -10,6 +10,7 @@ from megalite.config.flags import REQUIRED, Requirement, Section, flag, flag_nam
 
 PER_SPLIT_PATHS = ("train_data_path", "valid_data_path", "test_data_path")
 SOURCE_FIELDS = ("data_path", "data_args_path", "mock_data", *PER_SPLIT_PATHS, "per_split_data_args_path")
+BOUNDARY_FIELDS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask", "dataloader_inter_document_masking")
 DEFAULT_SPLIT = "969,30,1"
 SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
 

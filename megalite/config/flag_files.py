@@ -13,7 +13,7 @@ IsValue = Callable[[str, int, str], bool]
 
 FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")
 _SHELL_SYNTAX = re.compile(
-    r"""(?P<dropped> (?<!\S)\#.* | \\[ \t]*(?:\n|\Z) )  # a comment, or a backslash that continues the line
+    r"""(?P<dropped> (?<!\S)\#.* | \\[ \t]*(?:\n|\Z|(?<=\s)\#.*) )  # a comment, or a backslash that continues the line
       | (?P<literal> '[^']*' | \\. )
       | (?P<expanded> "(?:\\.|[^"\\])*" | \$[\w{(]+ )""",
     re.VERBOSE,

@@ -124,6 +124,12 @@ class Config:
         """Return the last step, counted from the current one, since a resume may have changed the batch size."""
         return self.run.train_iters or iteration + self.batch_sizes.steps_within(self.train_samples, consumed_samples)
 
+    def run_samples(self, iteration: int, consumed_samples: int) -> int:
+        """Return `train_samples`, unless the steps so far had other batch sizes than the flags give them."""
+        if self.run.train_samples or self.batch_sizes.samples_after(iteration) == consumed_samples:
+            return self.train_samples
+        return self.batch_sizes.samples_after(max(self.train_iters - iteration, 0), consumed_samples)
+
     @property
     def eval_batch_size(self) -> int:
         return self.run.eval_global_batch_size or self.global_batch_size
@@ -139,7 +145,7 @@ class Config:
         run = self.run
         validations = 1  # at the end
         if run.eval_interval:
-            left_out = (run.start_eval_at_iter or 0) // run.eval_interval
+            left_out = (run.start_eval_at_iter or 0) // run.eval_interval  # as there, even if one is at that step
             validations += max(self.train_iters // run.eval_interval - left_out, 0)
         valid = validations * self.eval_samples
         return self.train_samples, max(valid, 1) if run.full_validation else valid, self.eval_samples

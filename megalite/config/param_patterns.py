@@ -1,10 +1,11 @@
 """The flags that choose parameters by name: to freeze them, or to change their weight decay or learning rate.
 
-A pattern is a shell glob over the whole name, in which `*` also matches dots.
+A pattern is a shell glob over the whole name, in which `*` also matches dots, and `{0..11}` any of those numbers.
 """
 
 import difflib
 import math
+import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -12,7 +13,10 @@ from typing import NamedTuple
 
 from megalite.config.flags import Requirement, Section, flag, flag_name
 
+_PLAIN_FIELDS = ("freeze_params", "train_only_params", "weight_decay_params", "no_weight_decay_params")
 _QK_NORMS = "*[qk]_layernorm.*"
+_RANGE = re.compile(r"\{(\d{1,4})\.\.(\d{1,4})\}")
+_BRACKETED_NUMBERS = re.compile(r"\[(\d+)-(\d\d+)\]")  # to a glob, [0-11] is the digits 0 and 1
 
 
 class ParamSettings(NamedTuple):
@@ -28,7 +32,7 @@ class ParamPatternConfig(Section):
     freeze_params: tuple[str, ...] = flag((), "do not train the parameters that match, as in 'embedding.*'")
     train_only_params: tuple[str, ...] = flag((), "freeze all parameters but those that match")
     weight_decay_params: tuple[str, ...] = flag((), "give weight decay to the parameters that match")
-    no_weight_decay_params: tuple[str, ...] = flag((), "take it from those that match; this wins")
+    no_weight_decay_params: tuple[str, ...] = flag((), "no weight decay for those that match, whatever else says")
     apply_wd_to_qk_layernorm: bool = flag(
         False,
         "give weight decay to the QK norms",
@@ -52,11 +56,13 @@ class ParamPatternConfig(Section):
 
     def patterns(self) -> dict[str, list[str]]:
         """Return the patterns of each flag, by field name."""
-        plain = ("freeze_params", "train_only_params", "weight_decay_params", "no_weight_decay_params")
         scaled = [pattern for pattern, _ in map(_parse_scale, self.lr_scale_params)]
-        return {name: list(getattr(self, name)) for name in plain} | {"lr_scale_params": scaled}
+        return {name: list(getattr(self, name)) for name in _PLAIN_FIELDS} | {"lr_scale_params": scaled}
 
     def problems(self) -> Iterator[str]:
+        for name in (*_PLAIN_FIELDS, "lr_scale_params"):
+            for match in _BRACKETED_NUMBERS.finditer(" ".join(getattr(self, name))):
+                yield f"{flag_name(name)}: {match[0]} matches a single digit; write {{{match[1]}..{match[2]}}}"
         for word in self.lr_scale_params:
             try:
                 _parse_scale(word)
@@ -72,7 +78,16 @@ class ParamPatternConfig(Section):
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    return any(fnmatchcase(name, glob) for pattern in patterns for glob in _expand_ranges(pattern))
+
+
+def _expand_ranges(pattern: str) -> Iterator[str]:
+    match = _RANGE.search(pattern)
+    if not match:
+        yield pattern
+        return
+    for number in range(int(match[1]), int(match[2]) + 1):
+        yield from _expand_ranges(f"{pattern[: match.start()]}{number}{pattern[match.end() :]}")
 
 
 def _parse_scale(word: str) -> tuple[str, float]:

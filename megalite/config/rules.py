@@ -14,7 +14,7 @@ def job_problems(config: Config, *, own_data: bool) -> Iterator[str]:
         if not (own_data and name in ("data", "tokenizer")):
             yield from getattr(config, name).problems()
     if config.fim.fim_data and (own_data or config.data.mock_data):
-        yield "--fim-data applies only to the corpora of --data-path and its kin; drop it"
+        yield "--fim-data applies only to the corpora of .bin files, not to mock data or a script's dataset; drop it"
     if config.schedule.cooldown_iters:
         if not (config.checkpoint.load or config.checkpoint.branch_from):
             yield "--cooldown-iters needs a run to cool down; give --branch-from"

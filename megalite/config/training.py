@@ -48,13 +48,15 @@ class RunConfig(Section):
         None, "samples to train on, instead of steps", at_least=1, needs=_NO_COOLDOWN, resume="checked"
     )
     eval_interval: int | None = flag(None, "steps between validations (only at the end)", at_least=0)
-    eval_iters: int = flag(100, "global batches in a validation or the test; 0 or less turns both off")
-    eval_global_batch_size: int | None = flag(None, "samples in each of those (--global-batch-size)", at_least=1)
+    eval_iters: int = flag(100, "global batches in a validation or the test; 0 or less reads none")
+    eval_global_batch_size: int | None = flag(
+        None, "samples in a batch of --eval-iters (--global-batch-size)", at_least=1
+    )
     start_eval_at_iter: int | None = flag(None, "no validation comes before this step", at_least=0)
     eval_per_corpus: bool = flag(False, "also report the validation loss of each corpus of a blend", needs=_ONE_SET)
     full_validation: bool = flag(False, "each validation reads all of the validation data, once")
     multiple_validation_sets: bool = flag(False, "each validation corpus is a set with its own loss, not in a blend")
-    validation_set_names: tuple[str, ...] = flag((), "a name for each of those sets (0, 1, ...)")
+    validation_set_names: tuple[str, ...] = flag((), "a name for each of the multiple sets (0, 1, ...)")
     skip_train: bool = flag(False, "only evaluate, on the validation and the test data")
     dry_run: bool = flag(False, "check the flags and files, and describe the job, for --world-size ranks")
     gpu_type: str = flag(
@@ -227,14 +229,16 @@ class ScheduleConfig(Section):
         choices=("exponential", "linear", "cosine", "minus_sqrt"),
         needs=_WSD_OR_COOLDOWN,
     )
-    lr_wsd_decay_iters: int | None = flag(None, "steps of cooldown; 0 keeps the peak rate", at_least=0, needs=_WSD)
+    lr_wsd_decay_iters: int | None = flag(
+        None, "steps of the final decay; 0 keeps the peak rate", at_least=0, needs=_WSD
+    )
     lr_wsd_decay_samples: int | None = flag(None, "--lr-wsd-decay-iters in samples", at_least=0, needs=_WSD)
     cooldown_iters: int | None = flag(
         None, "decay from the checkpoint's rate to --min-lr over this many steps, and then end the run", at_least=1
     )
 
     def problems(self) -> Iterator[str]:
-        if self.min_lr > self.lr:
+        if self.min_lr > self.lr and not self.cooldown_iters:
             yield f"--min-lr {self.min_lr} is above --lr {self.lr}"
         floor = self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
         if self.decoupled_lr is not None and floor > self.decoupled_lr:
@@ -302,7 +306,7 @@ class CheckpointConfig(Section):
                 yield f"--branch-from goes on from a run's step, and {flag_name(name)} starts at step 0; drop one"
         for name in ("finetune", "use_checkpoint_args", "exit_on_missing_checkpoint"):
             if getattr(self, name) and not self.names_a_source:
-                yield f"{flag_name(name)} needs --load or --pretrained-checkpoint"
+                yield f"{flag_name(name)} needs --load, --branch-from or --pretrained-checkpoint"
         for name in ("save", "load", "branch_from"):
             if getattr(self, name) == "":
                 yield f"{flag_name(name)} is an empty string"

@@ -141,8 +141,9 @@ class PlannedCorpora:
         datasets = {}
         for index, plan in self.plans.items():
             split = self.corpora.splits[index]
-            self.corpora.report(_describe_split(split))
-            phases = plan.phases_from(self._resume.consumed[index])
+            consumed = self._resume.consumed[index]
+            self.corpora.report(_describe_split(split, self._resume.needed[index] - consumed if consumed else None))
+            phases = plan.phases_from(consumed)
             datasets[index] = [self._builder.build(plan, phase, split.by_fingerprint()) for phase in phases]
         valid_sets: dict[str, PhaseDataset] = {}
         for name, (split, set_plan) in self._valid_sets.items():
@@ -155,7 +156,9 @@ class PlannedCorpora:
         return datasets, valid_sets
 
     def describe_valid_sets(self) -> Iterator[str]:
-        for name, (split, plan) in ({} if VALID in self.plans else self._valid_sets).items():
+        if VALID in self.plans:  # they are then the blend's corpora, which are described with it
+            return
+        for name, (split, plan) in self._valid_sets.items():
             tokens = sum(corpus_slice.tokens for corpus_slice in split.slices)
             read = "" if plan else ", all of which each validation reads"
             yield f"validation set {name}: {split.entries[0]} gives it {tokens:,} tokens{read}"
@@ -178,13 +181,16 @@ def _plan_valid_sets(valid: Split, run: RunConfig) -> dict[str, tuple[Split, Dat
     return {name: (split, plan(split)) for name, split in zip(names, splits, strict=True)}
 
 
-def _describe_split(split: Split) -> str:
+def _describe_split(split: Split, samples_left: int | None) -> str:
+    """`samples_left` is None for a split that is read from its start."""
+    samples = split.num_samples if samples_left is None else samples_left
     documents = sum(len(corpus_slice.documents) for corpus_slice in split.slices)
     tokens = sum(corpus_slice.tokens for corpus_slice in split.slices)
-    epochs = split.num_samples * split.config.seq_length / tokens
+    epochs = samples * split.config.seq_length / tokens
+    unit = "samples" if samples_left is None else "more samples"
     source = split.slices[0].corpus.prefix if len(split.slices) == 1 else f"a blend of {len(split.slices)} corpora"
     return (
-        f"{split.name} data: {split.num_samples:,} samples from {source}, which gives it "
+        f"{split.name} data: {samples:,} {unit} from {source}, which gives it "
         f"{documents:,} documents and {tokens:,} tokens ({epochs:,.2f} epochs)"
     )
 

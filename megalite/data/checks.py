@@ -61,7 +61,8 @@ def check_provenance(
     if len(prefix_by_markers) > 1:
         report("warning: " + "; ".join(f"{prefix} has {markers}" for markers, prefix in prefix_by_markers.items()))
     for prefix, record in records.items():
-        if config.needs_eod and record.append_eod is False and record.end_id not in (record.added_ids or ()):
+        has_no_end = record.append_eod is False and record.end_id not in (record.added_ids or ())
+        if config.needs_eod and has_no_end and prefix in plain_text:
             report(f"warning: --eod-mask-loss and the --reset flags look for end tokens, and {prefix} was given none")
             break
 

@@ -35,7 +35,8 @@ class FillInTheMiddle:
         self._middle_id = ids["fim_middle_token"]
         self._suffix_id = ids["fim_suffix_token"]
         self._pad_id = ids["fim_pad_token"]
-        self._eod_id = ids["fim_eod_token"]
+        # The tokenizer's own end token ends a piece too, or it would be lost in the decoding.
+        self._eod_ids = [token for token in (ids["fim_eod_token"], tokenizer.end_id) if token is not None]
         self._separator_id = ids.get("fim_split_sample")
         self._config = config
         self._tokenizer = tokenizer
@@ -53,7 +54,7 @@ class FillInTheMiddle:
             return self._transform_document(piece, random)
 
         cuts = [] if starts_document is None else (np.flatnonzero(starts_document[1:]) + 1).tolist()
-        documents = [_map_pieces(transform, each.tolist(), self._eod_id) for each in np.split(tokens, cuts)]
+        documents = [_map_pieces(transform, each.tolist(), self._eod_ids) for each in np.split(tokens, cuts)]
         new_tokens = np.concatenate(documents, dtype=np.int64)[: len(tokens)]
         if starts_document is not None:
             starts_document = np.concatenate([np.arange(len(each)) == 0 for each in documents])[: len(tokens)]
@@ -62,14 +63,14 @@ class FillInTheMiddle:
     def _transform_document(self, tokens: list[int], random: np.random.RandomState) -> list[int]:
         if random.random_sample() >= self._config.rate:
             return tokens
-        if self._separator_id not in tokens:
+        if self._separator_id is None or self._separator_id not in tokens:
             return self._rearrange(tokens, random)
 
         def transform_fragment(fragment: list[int]) -> list[int]:
             is_chosen = random.random_sample() < self._config.fim_fragment_rate
             return self._rearrange(fragment, random) if is_chosen else fragment
 
-        return _map_pieces(transform_fragment, tokens, self._separator_id)
+        return _map_pieces(transform_fragment, tokens, [self._separator_id])
 
     def _rearrange(self, tokens: list[int], random: np.random.RandomState) -> list[int]:
         text = self._tokenizer.decode(tokens)
@@ -84,12 +85,15 @@ class FillInTheMiddle:
         return [*bos, self._prefix_id, *prefix, self._suffix_id, *suffix, self._middle_id, *middle]
 
 
-def _map_pieces(function: Callable[[list[int]], list[int]], tokens: Sequence[int], separator: int | None) -> list[int]:
+def _map_pieces(function: Callable[[list[int]], list[int]], tokens: list[int], separators: Sequence[int]) -> list[int]:
     """Apply a function to each run of tokens between separators."""
     result: list[int] = []
-    for is_separator, run in itertools.groupby(tokens, lambda token: token == separator):
-        piece = list(run)
-        result += piece if is_separator else function(piece)
+    start = 0
+    for end in [*np.flatnonzero(np.isin(tokens, separators)).tolist(), len(tokens)]:
+        if end > start:
+            result += function(tokens[start:end])
+        result += tokens[end : end + 1]
+        start = end + 1
     return result
 
 

@@ -318,8 +318,9 @@ def open_writers(prefixes: Sequence[Prefix], dtype: np.dtype, *, masked: bool = 
             yield writers
             for writer in writers:
                 writer._write_index()
-        for prefix in () if masked else prefixes:
-            Path(os.fspath(prefix) + MASK_SUFFIX).unlink(missing_ok=True)  # that of the dataset which was replaced
+        if not masked:
+            for prefix in prefixes:
+                Path(os.fspath(prefix) + MASK_SUFFIX).unlink(missing_ok=True)  # that of the dataset which was replaced
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # these come without a file name
             raise

@@ -207,8 +207,9 @@ class DataResume:
         """Describe the changed flags that leave a plan's order as it is."""
         config = self._config
         changes = []
-        if resumed.train_samples != config.train_samples:
-            changes.append(f"the run's length went from {resumed.train_samples:,} to {config.train_samples:,} samples")
+        length = config.run_samples(self._state.iteration, self.consumed[TRAIN])
+        if resumed.train_samples != length:
+            changes.append(f"the run's length went from {resumed.train_samples:,} to {length:,} samples")
         history = self._record.batch_size_history
         if history and history[-1].sizes != config.batch_sizes:
             old = history[-1].sizes.at(self.consumed[TRAIN])

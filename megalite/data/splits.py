@@ -100,8 +100,9 @@ class Split:
                     prefixes.append(self.prefixes[member])
                     slices.append(shard)
                     numbers.append(number)
-                    weights.append(self.weights[member] * (shard.tokens / tokens) if self.weights else 0)
-        return replace(self, prefixes=prefixes, slices=slices, entry_numbers=numbers, weights=self.weights and weights)
+                    if self.weights:
+                        weights.append(self.weights[member] * (shard.tokens / tokens))
+        return replace(self, prefixes=prefixes, slices=slices, entry_numbers=numbers, weights=weights or None)
 
     def by_entry(self) -> list["Split"]:
         """Return a split for each entry of the blend, alone."""
@@ -176,12 +177,14 @@ def split_from_flags(config: DataConfig, index: int, num_samples: int) -> Split 
 def _with_shards(split: Split, entries: Sequence[str], weights: Sequence[float] | None) -> Split:
     shards = [[entry] if split.config.mock_data else find_shards(entry) for entry in entries]
     numbers = [number for number, prefixes in enumerate(shards) for _ in prefixes]
-    if weights is None and len(entries) == 1 < len(numbers):  # like a single corpus, it may be read more than once
+    if (
+        weights is None and len(entries) == 1 and len(numbers) > 1
+    ):  # like a single corpus, it may be read more than once
         weights = [1.0]
     return replace(
         split,
         prefixes=[prefix for prefixes in shards for prefix in prefixes],
-        weights=weights and [weights[number] for number in numbers],
+        weights=[weights[number] for number in numbers] if weights else None,
         entries=entries,
         entry_numbers=numbers,
     )
@@ -191,6 +194,8 @@ def find_shards(entry: str) -> list[str]:
     """Return the prefixes that an entry of a blend stands for: itself, or a folder's or a glob's datasets, sorted."""
     if os.path.exists(f"{entry}.idx") or os.path.isfile(entry):
         return [entry]
+    if entry.startswith("@") and not os.path.exists(entry) and not glob.has_magic(entry):
+        raise UserError(f"{entry} is no dataset, and there is no flag file {entry[1:]}")
     if os.path.isdir(entry):
         paths = glob.glob(os.path.join(glob.escape(entry), "*"))
     elif glob.has_magic(entry):

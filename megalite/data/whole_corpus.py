@@ -41,14 +41,19 @@ def _indices_in_order(corpus_slice: CorpusSlice, seq_length: int) -> GPTIndices:
     return GPTIndices(document_index, np.stack([positions, offsets], axis=1), np.arange(len(first_tokens) - 1))
 
 
-def predicted_documents(corpus_slice: CorpusSlice, numbers: slice) -> Iterator[Sequence[int]]:
-    """Yield the tokens of some of the slice's documents, less its very first token and those outside a loss mask."""
+def predicted_documents(corpus_slice: CorpusSlice, part: slice, masking_id: int | None) -> Iterator[Sequence[int]]:
+    """Yield the tokens that have a loss, for some consecutive documents. One that follows `masking_id` has none."""
     corpus = corpus_slice.corpus
-    documents = corpus_slice.documents
-    first_with_tokens = next(document for document in documents if corpus.lengths[document : document + 1].any())
-    for document in documents[numbers]:
-        start = int(document == first_with_tokens)
-        (tokens,) = corpus.read([document], start, None)
+    documents = corpus_slice.documents[part]
+    earlier = (corpus.read([each], 0, None)[0] for each in reversed(corpus_slice.documents[: part.start]))
+    last_token = next((int(tokens[-1]) for tokens in earlier if len(tokens)), None)
+    for document in documents:
+        (tokens,) = corpus.read([document], 0, None)
+        if not len(tokens):
+            continue
+        follows_input = last_token is not None and last_token != masking_id
+        has_loss = np.append(follows_input, tokens[:-1] != masking_id)
         if corpus.loss_mask is not None:
-            tokens = tokens[corpus.read_loss_mask([document], start, None)[0]]
-        yield tokens.tolist()
+            has_loss &= corpus.read_loss_mask([document])[0]
+        last_token = int(tokens[-1])
+        yield tokens[has_loss].tolist()

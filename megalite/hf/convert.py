@@ -83,7 +83,7 @@ def import_model(name: str, root: Path, *, shard_bytes: int, with_tokenizer: boo
         report("the biases that this model lacks are zeros here, and will train: no flag leaves out just those")
     num_parameters = sum(math.prod(shape) for shape in adapter.shapes.values())
     report(f"imported a {model.family.name} model of {num_parameters:,} parameters")
-    report(f"train it with --load {root} --finetune --use-checkpoint-args")
+    report(f"train it with --pretrained-checkpoint {root} --use-checkpoint-args")
 
 
 def _with_stored_mtp_layers(model: HFModel, weights: HFWeights) -> HFModel:

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from megalite.config.job import Config
+from megalite.checkpoint.folder import saved_iterations
+from megalite.checkpoint.resume import ResolvedJob
 from megalite.core.optimizer.param_groups import ParamGroupOf
 from megalite.core.sharding import ParamSpec
+from megalite.fs import nearest_existing
 
 
 class CheckpointDisk(NamedTuple):
@@ -30,8 +32,11 @@ class CheckpointDisk(NamedTuple):
         return text
 
 
-def checkpoint_disk(config: Config, specs: Iterable[ParamSpec], group_of: ParamGroupOf, steps: range) -> CheckpointDisk:
+def checkpoint_disk(
+    job: ResolvedJob, specs: Iterable[ParamSpec], group_of: ParamGroupOf, steps: range
+) -> CheckpointDisk:
     """Count the saves after `steps`, those that the job has left. Saves on a signal or a time limit are not known."""
+    config = job.config
     flags = config.checkpoint
     elements = 0
     for spec in specs:
@@ -48,11 +53,13 @@ def checkpoint_disk(config: Config, specs: Iterable[ParamSpec], group_of: ParamG
         kept |= {step for step in earlier if flags.save_retain_interval and step % flags.save_retain_interval == 0}
         most = min(len(kept) + 1, most)
 
-    folder = Path(str(flags.save)).absolute()
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    itemsize = 8 if config.compute.fp64 else 4
-    usage = shutil.disk_usage(nearest)
-    return CheckpointDisk(elements * itemsize, len(saved), most, usage.free if usage.total else None)
+    each = elements * (8 if config.compute.fp64 else 4)
+    folder = Path(str(flags.save))
+    usage = shutil.disk_usage(nearest_existing(folder))
+    free = usage.free
+    if job.resumed and flags.keep_last_checkpoints:  # those that it has now will make room for new ones
+        free += each * min(len(saved_iterations(folder)), flags.keep_last_checkpoints)
+    return CheckpointDisk(each, len(saved), most, free if usage.total else None)
 
 
 def _size(count: int) -> str:

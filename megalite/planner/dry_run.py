@@ -10,7 +10,7 @@ from megalite.checkpoint.resume import ResolvedJob, find_resume_source
 from megalite.config.job import Config
 from megalite.core.layout import layout_of
 from megalite.core.mpu import MPU
-from megalite.core.optimizer.param_groups import ScriptRuleOf, check_param_patterns, param_groups, script_rule_names
+from megalite.core.optimizer.param_groups import ScriptRuleOf, param_groups, script_rule_names
 from megalite.core.pipeline.partition import describe_stages, make_stages
 from megalite.core.sharding import count_parameters
 from megalite.core.train_state import TrainState
@@ -27,10 +27,11 @@ from megalite.training.recipe import Recipe
 from megalite.training.restore import (
     check_model,
     check_optimizer,
-    check_remaining_schedule,
+    check_parameters,
     check_rereading,
     check_save_folder,
 )
+from megalite.training.scheduling import check_remaining_schedule
 from megalite.training.startup import build_model, resolve_and_report
 
 
@@ -49,7 +50,7 @@ def dry_run(config: Config, recipe: Recipe) -> None:
         on_last_rank = build_model(_setup(job, rank=config.world_size - 1), recipe, config.run.seed)
         changes = union([changes, modifications(*on_last_rank)])
     units = [*model.units, objective]
-    check_param_patterns(config, all_specs(units), print_line)
+    check_parameters(job, all_specs(units), print_line)
     script_rule_of = recipe.script_rules(setup)
     rules = script_rule_names(all_specs(units), script_rule_of)
     check_model(job, changes, rules, objective, print_line)
@@ -60,12 +61,12 @@ def dry_run(config: Config, recipe: Recipe) -> None:
         for note in config.data.notes_for_own_dataset():
             print_line(note)
     elif job.tokenizer:
-        record = describe_data(config, job.tokenizer, job.vocab_size, job.resumed, print_line)
+        record = describe_data(job.data_config, job.tokenizer, job.vocab_size, job.resumed, print_line)
         check_rereading(job, record.to_json(), print_line)
     is_gpt = recipe == Recipe(dataset=recipe.dataset, update_rule=recipe.update_rule)
     disk = None
     if config.checkpoint.save and not config.run.skip_train:
-        disk = checkpoint_disk(config, all_specs(units), param_groups(config, script_rule_of), _steps_left(job))
+        disk = checkpoint_disk(job, all_specs(units), param_groups(config, script_rule_of), _steps_left(job))
         print_line(disk.describe())
     _check_memory(job, None if is_gpt else units, script_rule_of)
     if disk and not disk.fits:  # no error, since the disk may have room by then

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ _LAYER_NAMES = {"decoder": "decoder.final_layernorm", "": "output_layer"}  # of 
 _MOST_NAMED = 3
 _MIN_NAMED_SHARE = 0.05
 
+Key = TypeVar("Key")
 CorpusOf = Callable[[int], str | None]  # the corpus of a training sample, given its number in the run
 
 
@@ -55,7 +57,7 @@ class StepDiagnostics:
         shares = {layer: square / sum(squares.values()) for layer, square in _largest(squares)}
         least = min(_MIN_NAMED_SHARE, max(shares.values()))
         layers = ", ".join(f"{layer} ({share:.0%})" for layer, share in shares.items() if share >= least)
-        yield f"the largest shares of its square are in {layers}"
+        yield f"the squared norm is largest in {layers}"
         if not self.sample_losses:
             return
         losses, weights = zip(*self.sample_losses.values(), strict=True)
@@ -69,7 +71,7 @@ class StepDiagnostics:
         yield f"the worst sample is {sample:,}{source} ({loss:.4g})"
 
 
-def _largest(values: Mapping) -> list[tuple]:
+def _largest(values: Mapping[Key, float]) -> list[tuple[Key, float]]:
     return sorted(values.items(), key=lambda item: -item[1])[:_MOST_NAMED]
 
 

@@ -1,7 +1,7 @@
 """Validation and the test during a run: which samples each reads, and Megatron's line for a result."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from megalite.data.dataloader import BatchLoader
@@ -10,7 +10,7 @@ from megalite.training.trainer import LossSums
 
 
 class Evaluation(NamedTuple):
-    losses: Mapping[str, float]
+    sums: LossSums
     set_name: str | None = None  # with --multiple-validation-sets
     corpus: str | None = None  # with --eval-per-corpus
 
@@ -18,7 +18,8 @@ class Evaluation(NamedTuple):
         """A corpus's line is worded so that a script that looks for Megatron's does not match it."""
         suffix = "" if self.set_name is None else f"-{self.set_name}"
         subject = f"validation loss of {self.corpus}" if self.corpus else f"validation{suffix} loss"
-        fields = [f"{name} value: {x:.6E} | {name} PPL: {perplexity(x):.6E} | " for name, x in self.losses.items()]
+        losses = self.sums.means
+        fields = [f"{name} value: {x:.6E} | {name} PPL: {perplexity(x):.6E} | " for name, x in losses.items()]
         return f" {subject} at {place} | {''.join(fields)}"
 
     def tag(self, split: str) -> str:
@@ -46,18 +47,18 @@ def validate(session: Session) -> Iterator[Evaluation]:
 
     def sum_losses(loader: BatchLoader) -> LossSums:
         samples = range(len(loader)) if run.full_validation else range(consumed, consumed + config.eval_samples)
-        return session.trainer.sum_losses(loader.load_range(samples))
+        return session.trainer.evaluate(loader.load_range(samples))
 
     if data.valid is not None:
-        yield Evaluation(sum_losses(data.valid).means)
+        yield Evaluation(sum_losses(data.valid))
     by_name = {name: sum_losses(loader) for name, loader in data.valid_sets.items()}
     if run.multiple_validation_sets:
-        yield from (Evaluation(sums.means, set_name=name) for name, sums in by_name.items())
+        yield from (Evaluation(sums, set_name=name) for name, sums in by_name.items())
         return
     if run.full_validation and by_name:
-        yield Evaluation(LossSums.total(list(by_name.values())).means)
+        yield Evaluation(LossSums.total(list(by_name.values())))
     if run.eval_per_corpus and len(by_name) > 1:
-        yield from (Evaluation(sums.means, corpus=name) for name, sums in by_name.items())
+        yield from (Evaluation(sums, corpus=name) for name, sums in by_name.items())
 
 
 def evaluate_test_data(session: Session) -> Iterator[Evaluation]:

@@ -97,13 +97,12 @@ class _Loop:
             manual_gc.after_step(progress.iteration, validated=validates)
 
             requests |= self._callbacks.take_requests()
+            at_exit_interval = self._is_due(config.run.exit_interval)
+            self._save(requests, waits=bool(requests) or at_exit_interval or is_last)
+            requests |= self._callbacks.take_requests()  # from `after_save`, so this step is being saved already
             stop = _first_stop_request(requests)
-            exits = stop is not None or self._is_due(config.run.exit_interval)
-            self._save(requests, waits=bool(requests) or exits or is_last)
-            if ControlRequest.CALLBACK in self._callbacks.take_requests() and not exits:  # after this step's save
+            if stop or at_exit_interval:
                 self._finish_save()
-                stop = ControlRequest.CALLBACK
-            if exits or stop:
                 self._announce(f"exiting program {self._monitor.wording(stop) or f'at iteration {progress.iteration}'}")
                 return stop.value if stop else "interval"
         self._announce("after training is done")

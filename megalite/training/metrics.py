@@ -89,8 +89,14 @@ class Metrics:
         place = f"iteration {self._trainer.progress.iteration}" + (f" on {split} set" if split else "")
         values = {}
         for result in results:
+            if not result.sums.tokens:
+                if self._prints:
+                    print_line(
+                        f"warning: no token of the {result.tag(split or 'validation')} data has a loss at {place}"
+                    )
+                continue
             tag = result.tag(split or "validation")
-            for name, loss in result.losses.items():
+            for name, loss in result.sums.means.items():
                 values[f"{name} {tag}"] = loss
                 if self._flags.log_validation_ppl_to_tensorboard:
                     values[f"{name} {tag} ppl"] = perplexity(loss)
@@ -113,6 +119,7 @@ class Metrics:
         trainer = self._trainer
         progress = trainer.progress
         good = [step for step in self._results if step.finite]
+        good = [step for step in good if step.has_tokens] or good
         rates = trainer.rates
         remaining = timedelta(seconds=round(seconds * (self._last_iteration - progress.iteration)))
         fields = [
@@ -159,7 +166,7 @@ class Metrics:
         trainer = self._trainer
         flags = self._flags
         values = {
-            **(result.logged | {"grad-norm": result.grad_norm} if result.finite else {}),
+            **(result.logged | {"grad-norm": result.grad_norm} if result.finite and result.has_tokens else {}),
             "learning-rate": trainer.rates.lr,
             "batch-size": result.samples,
             "loss-scale": None if flags.no_log_loss_scale_to_tensorboard else trainer.loss_scale,

@@ -1,6 +1,5 @@
 """Gives a trainer its first weights or a checkpoint's state, and checks beforehand that the two fit."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,16 @@ from megalite.checkpoint.format import Checkpoint
 from megalite.checkpoint.load import load_checkpoint
 from megalite.checkpoint.resume import ResolvedJob
 from megalite.checkpoint.vocabulary import with_vocab_size
+from megalite.config.flags import build
+from megalite.config.param_patterns import ParamPatternConfig
 from megalite.config.training import OptimizerConfig
-from megalite.core.optimizer.lr_scheduler import LRScheduler
-from megalite.core.optimizer.param_groups import optimizer_states
-from megalite.core.train_state import TrainState
+from megalite.core.optimizer.param_groups import check_param_patterns, optimizer_states
+from megalite.core.sharding import ParamSpec
 from megalite.core.units import Objective
 from megalite.data.plan import DataRecord
 from megalite.data.resume import corpora_read_by
 from megalite.data.splits import TRAIN
 from megalite.errors import Report, UserError, some_of
-from megalite.training.schedule_check import RemainingSchedule, check_schedule
 from megalite.training.trainer import Trainer
 
 
@@ -74,28 +73,6 @@ def check_optimizer(job: ResolvedJob, report: Report) -> None:
         report("--no-load-optim: the moments, the loss scale and the learning-rate schedule start afresh")
 
 
-def check_remaining_schedule(job: ResolvedJob, report: Report) -> None:
-    if job.config.run.skip_train:
-        return
-    scheduler = scheduler_of(job)
-    progress = job.resumed.progress if job.resumed else TrainState()
-    earlier = None
-    cools_down = bool(job.config.schedule.cooldown_iters)
-    if cools_down:
-        report(
-            f"cool-down: from {scheduler.lr:.3e}, the rate after step {scheduler.cooldown_start:,}, "
-            f"to --min-lr {scheduler.min_lr:g}, with --lr-wsd-decay-style {scheduler.lr_wsd_decay_style}; "
-            "--lr and the flags of its warm-up and decay have no effect"
-        )
-    if not (job.resumed and resumes_optimizer(job)):
-        progress = dataclasses.replace(progress, scheduled_samples=0)
-    elif not cools_down and (changes := LRScheduler.of(job.config).changes_from(job.resumed.schedule)):
-        earlier = dataclasses.replace(scheduler, **job.resumed.schedule)
-        winner = "flags'" if _follows_flags(job) else "checkpoint's"
-        report(f"warning: the flags' schedule differs from the checkpoint's ({', '.join(changes)}); the {winner} holds")
-    check_schedule(RemainingSchedule(job.config, scheduler, progress, earlier, _follows_flags(job)), report)
-
-
 def check_rereading(job: ResolvedJob, record: dict[str, Any] | None, report: Report) -> None:
     """Warn if a run that takes only the weights begins on corpora that they were trained on. `record` is the job's."""
     if job.source is None or job.resumed or record is None or job.config.run.skip_train:
@@ -108,6 +85,27 @@ def check_rereading(job: ResolvedJob, record: dict[str, Any] | None, report: Rep
             f"{parent.progress.consumed_train_samples:,} samples that include that data; "
             "--branch-from goes on where they stopped"
         )
+
+
+def check_parameters(job: ResolvedJob, specs: Sequence[ParamSpec], report: Report) -> None:
+    """Check the name patterns, and that the checkpoint fits what they freeze. `specs` are the whole model's."""
+    check_param_patterns(job.config, specs, report)
+    if job.source is None or job.config.run.skip_train:
+        return
+    run = job.source.checkpoint.run
+    frozen = [spec for spec in specs if spec.frozen or job.config.params.settings(spec.name).frozen]
+    frozen_tables = [spec.name for spec in frozen if spec.kind == "embedding"]
+    if frozen_tables and job.vocab_size > run.vocab_size:
+        report(f"warning: the new rows of {some_of(frozen_tables)} are frozen, so the new tokens will all stay alike")
+    if resumes_optimizer(job):
+        earlier = build(ParamPatternConfig, run.flags)
+        trained = [spec for spec in specs if spec not in frozen and spec.kind != "statistic"]
+        thawed = [spec.name for spec in trained if earlier.settings(spec.name).frozen]
+        if thawed:
+            raise UserError(
+                f"the checkpoint has no optimizer state for {some_of(thawed)}, which it had frozen; "
+                "keep them frozen, or begin a run with --branch-from and --no-load-optim"
+            )
 
 
 def check_model(
@@ -123,57 +121,6 @@ def check_model(
         change = changed_joined_samples(job.config, job.resumed)
         if change:
             report(f"warning: {change}")
-
-
-def scheduler_of(job: ResolvedJob) -> LRScheduler:
-    flags = job.config.checkpoint
-    scheduler = LRScheduler.of(job.config)
-    if job.config.schedule.cooldown_iters:
-        return _cooldown_of(job, scheduler)
-    stored = job.resumed.schedule if job.resumed and resumes_optimizer(job) else {}
-    if flags.use_checkpoint_opt_param_scheduler:
-        return dataclasses.replace(scheduler, **stored)
-    changes = scheduler.changes_from(stored)
-    if changes and not _follows_flags(job):
-        if stored.get("cooldown_iters"):
-            steps = stored["cooldown_iters"]
-            raise UserError(
-                f"the checkpoint is of a cool-down; give --cooldown-iters {steps} to go on with it, "
-                "or --override-opt_param-scheduler to follow the flags' schedule"
-            )
-        raise UserError(
-            f"the learning-rate schedule differs from the checkpoint's ({', '.join(changes)}); "
-            "add --override-opt_param-scheduler or --use-checkpoint-opt_param-scheduler"
-        )
-    return scheduler
-
-
-def _follows_flags(job: ResolvedJob) -> bool:
-    flags = job.config.checkpoint
-    return flags.override_opt_param_scheduler or (job.branches and not flags.use_checkpoint_opt_param_scheduler)
-
-
-def _cooldown_of(job: ResolvedJob, of_flags: LRScheduler) -> LRScheduler:
-    run = job.resumed
-    steps = job.config.schedule.cooldown_iters
-    assert run and steps
-    earlier = dataclasses.replace(of_flags, **run.schedule)
-    start = job.config.train_iters - steps
-    scheduler = of_flags.cooldown(earlier, run.progress.scheduled_samples, start, steps)
-    if earlier.cooldown_iters and not job.branches:  # a requeue
-        scheduler = dataclasses.replace(scheduler, lr=earlier.lr, decoupled_lr=earlier.decoupled_lr)
-        changes = scheduler.changes_from(run.schedule)
-        if changes and not _follows_flags(job):
-            raise UserError(
-                f"the cool-down differs from the one that the checkpoint is in ({', '.join(changes)}); "
-                "add --override-opt_param-scheduler, or begin another with --branch-from"
-            )
-    if scheduler.lr <= scheduler.min_lr:
-        raise UserError(
-            f"--cooldown-iters: the learning rate after step {start:,} is {scheduler.lr:.3e}, which is not above "
-            f"--min-lr {scheduler.min_lr:g}; branch from another step, or lower --min-lr"
-        )
-    return scheduler
 
 
 def load_or_initialize(trainer: Trainer, job: ResolvedJob, report: Report) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from megalite.checkpoint.modifications import modifications, union
-from megalite.checkpoint.provenance import describe_software, resolved_flags, software
+from megalite.checkpoint.reproduce import describe_software, resolved_flags, software
 from megalite.checkpoint.resume import ResolvedJob, ResumeSource, agree_on_resume_source, resolve_job
 from megalite.checkpoint.save import CheckpointSaver
 from megalite.cluster.device import device_name, device_notices
@@ -25,7 +25,7 @@ from megalite.core.kernels.attention_choice import attention_kinds
 from megalite.core.kernels.backends import Kernels, keep_freed_memory
 from megalite.core.kernels.fp8 import check_fp8_support
 from megalite.core.mpu import MPU
-from megalite.core.optimizer.param_groups import check_param_patterns, script_rule_names
+from megalite.core.optimizer.param_groups import script_rule_names
 from megalite.core.pipeline.partition import describe_stages
 from megalite.core.sharding import count_parameters
 from megalite.core.tensor_parallel.norm import Norm
@@ -40,6 +40,7 @@ from megalite.streams import print_line
 from megalite.training import restore
 from megalite.training.fp8 import describe_fp8, enable_fp8
 from megalite.training.recipe import Recipe
+from megalite.training.scheduling import check_remaining_schedule, scheduler_of
 from megalite.training.trainer import Trainer
 
 _HEAD_FLAGS = ("logit_multiplier", "final_logit_softcapping", "z_loss_weight", "mup_output_mult")
@@ -96,15 +97,15 @@ def _start_from(
     """The data and the folders are looked at before the model is given memory."""
     job = resolve_and_report(config, source, recipe, report, mpu.world)
     config = job.config
-    scheduler = restore.scheduler_of(job)
+    scheduler = scheduler_of(job)
     restore.check_optimizer(job, report)
-    restore.check_remaining_schedule(job, report)
+    check_remaining_schedule(job, report)
     all_ranks_or_raise(mpu.world, lambda: None if mpu.rank else restore.check_save_folder(job, report))
     setup = Setup(config, mpu, job.tokenizer, job.vocab_size)
     if config.compute.fp8_format and not config.compute.emulate_fp8:  # before the data's indices, which may take hours
         all_ranks_or_raise(mpu.world, lambda: check_fp8_support(mpu.device))
     user_datasets = partial(recipe.dataset, setup) if recipe.dataset else None
-    data = open_data(config, mpu, job.tokenizer, job.vocab_size, user_datasets, job.resumed, report)
+    data = open_data(job.data_config, mpu, job.tokenizer, job.vocab_size, user_datasets, job.resumed, report)
     restore.check_rereading(job, data.record, report)
 
     if mpu.device.type == "cpu":
@@ -112,7 +113,7 @@ def _start_from(
     kernels = setup.kernels
     model, objective = build_model(setup, recipe, config.run.seed)
     local_changes = modifications(model, objective)
-    check_param_patterns(config, all_specs([*model.units, objective]), report)
+    restore.check_parameters(job, all_specs([*model.units, objective]), report)
     script_rule_of = recipe.script_rules(setup)
     trainer = Trainer(config, mpu, kernels, model, objective, scheduler, script_rule_of)
     changes = union(mpu.world.gather_json(local_changes))

@@ -87,6 +87,7 @@ class StepResult:
     metrics: dict[str, float]  # from the modules' statistics, each the mean over the modules that give it
     grad_norm: float  # unscaled, before clipping
     grad_zeros: float | None
+    has_tokens: bool = True  # False if the loss mask left none, as in a batch of long prompts
     non_finite: str | None  # where a value that is not finite first appeared
     spike: str | None = None  # how the gradient norm stands out
     requests: frozenset[ControlRequest] = frozenset()  # those that any rank had
@@ -218,7 +219,7 @@ class Trainer:
         pending = poll_requests()
         # Filled on the device, because a copy from the host would block.
         requests = {request: grad_squares.new_full((1,), request in pending) for request in POLLED_REQUESTS}
-        norms = {"squares": grad_squares[None], "zeros": grad_zeros[None]}
+        norms = {"squares": grad_squares[None], "zeros": grad_zeros[None], "tokens": local.token_count[None]}
         local_losses = {("loss", name): loss[None] for name, loss in local.losses.items()}
         on_device, totals = _all_reduce_dict(self.mpu.world, {**norms, **local_losses, **requests, **local.stats})
 
@@ -240,6 +241,7 @@ class Trainer:
             metrics_by_module=metrics_by_module,
             grad_norm=grad_norm,
             grad_zeros=totals["zeros"][0] if counts_zeros else None,
+            has_tokens=totals["tokens"][0] > 0,
             non_finite=non_finite,
             spike=spike,
             requests=frozenset(request for request in POLLED_REQUESTS if totals[request][0]),
@@ -250,7 +252,7 @@ class Trainer:
         """Move the loss scale, the iteration and the data position, whether or not the step was skipped."""
         progress = self.progress
         config = self.config.optimizer
-        if result.finite and self.config.run.skip_grad_norm_spikes:
+        if result.finite and result.has_tokens and self.config.run.skip_grad_norm_spikes:
             track_grad_norm(result.grad_norm, progress, self.config.run.skip_grad_norm_spikes)
         if progress.loss_scale and result.finite:
             progress.loss_scale = progress.loss_scale.after_good_step(config)
@@ -258,11 +260,8 @@ class Trainer:
             progress.loss_scale = progress.loss_scale.after_overflow(config)
         progress.advance(result.samples, self.config.data.seq_length)
 
-    def evaluate(self, batches: Iterable[Sequence[Microbatch]]) -> dict[str, float]:
-        """Return mean losses, in which each batch weighs as much as it has counted tokens."""
-        return self.sum_losses(batches).means
-
-    def sum_losses(self, batches: Iterable[Sequence[Microbatch]]) -> LossSums:
+    def evaluate(self, batches: Iterable[Sequence[Microbatch]]) -> LossSums:
+        """Each batch weighs as much as it has counted tokens."""
         rows = []
         for microbatches in batches:
             local = self._run_pipeline(microbatches, training=False)

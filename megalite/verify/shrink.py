@@ -36,7 +36,9 @@ def prepare(config: Config, recipe: Recipe, *, may_change_layout: bool) -> tuple
     if may_change_layout and config.world_size > config.verify.verify_max_ranks:
         config = _smaller_layout(config)
         notes.append(f"The layout is shrunk from {original.world_size} ranks: {_describe_changes(original, config)}.")
-    if not config.verify.verify_full_size and _too_large(config, recipe):
+    if config.verify.verify_full_size or not _too_large(config, recipe):
+        config = config.with_flags(verify_full_size=True)
+    else:
         full_size = config
         config = _smaller_model(config, keep_samples=recipe.dataset is not None)
         notes.append(f"The job is shrunk: {_describe_changes(full_size, config)}.")

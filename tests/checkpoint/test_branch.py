@@ -76,6 +76,9 @@ def test_a_requeued_branch_has_the_bits_of_an_uninterrupted_one(llama, two_corpo
     log = job.plus(f"--save {tmp_path}/whole").train()
     assert "--rotary-base is 50.0 in the checkpoint, but 99.0 here" in log
     assert "fresh epochs begin" in log
+    assert "the run's length went from 18 to 24 samples" in log
+    assert "training data: 16 more samples" in log
+    assert "--allow-data-repeats" not in log
     requeued = job.plus(f"--save {tmp_path}/own --load {tmp_path}/own --exit-interval 2")
     assert [list(logged(requeued.train(), "lm loss")) for _ in range(3)] == [[5, 6], [7, 8], []]
     assert contents(tmp_path / "own/iter_0000008") == contents(tmp_path / "whole/iter_0000008")
@@ -121,6 +124,8 @@ def test_a_branch_that_is_killed_before_its_first_step_keeps_its_start(branch, r
         ("--load {root}", "is the run that --branch-from names"),
         ("--load {other}", "holds a run that is no branch"),
         ("--branch-from {root}/absent", "holds no checkpoint"),
+        ("--branch-from {root}/iter_0000003", r"its run has only the steps \[2, 4, 6\]"),
+        ("--train-iters 3", "the branch has no step to take: its parent is at step 4"),
         ("--finetune", "--finetune starts at step 0; drop one"),
         ("--cooldown-iters 2 --min-lr 0.01", "1.000e-02, which is not above --min-lr 0.01"),
         ("--hidden-size 24", "--hidden-size is 20 in the checkpoint"),
@@ -145,6 +150,11 @@ def test_a_cooldown_needs_a_run_and_keeps_its_flags(six_steps, branch, tmp_path)
     assert logged(log, "learning rate") == {6: 0.002}
 
 
+def test_a_cooldown_can_be_planned(branch, capsys):
+    run("plan", *branch.plus(f"{COOLDOWN} --world-size 1 --top 1").argv)
+    assert "--cooldown-iters 4" in capsys.readouterr().out.splitlines()[-1]
+
+
 def test_a_run_can_cool_down_in_its_own_folder(six_steps, root):
     job = six_steps.plus(f"--load {root} --save {root} {COOLDOWN} --exit-interval 4", dp=1)
     assert [list(logged(job.train(), "lm loss")) for _ in range(2)] == [[7, 8], [9, 10]]
@@ -153,7 +163,7 @@ def test_a_run_can_cool_down_in_its_own_folder(six_steps, root):
 def test_a_branch_never_falls_back_to_an_earlier_step(branch, root):
     flip_a_bit(root / "iter_0000006" / "rank_00000.safetensors")
     with pytest.raises(UserError, match="choose another --ckpt-step"):
-        branch.plus(f"--branch-from {root}").train()
+        branch.plus(f"--branch-from {root} {COOLDOWN}").train()
 
 
 def test_fine_tuning_warns_of_rereading_its_parents_data(six_steps, root, two_corpora, capsys):

@@ -22,7 +22,8 @@ from megalite.errors import UserError
 from megalite.model.gpt import FinalNorm
 from megalite.model.setup import Setup
 from megalite.training.recipe import Recipe
-from megalite.training.restore import check_optimizer, check_remaining_schedule
+from megalite.training.restore import check_optimizer
+from megalite.training.scheduling import check_remaining_schedule
 from tests.support.jobs import EXPERTS, GEMMA, MLA, MUON, MUP, PP2, TP2, logged
 
 

@@ -95,4 +95,6 @@ def test_a_null_tokenizer_grows_if_its_end_token_stays(six_steps, root):
     job = six_steps.plus(f"--load {root} --ckpt-step 4 --vocab-size 99", dp=1)
     with pytest.raises(UserError, match="the tokenizer has 100 ids"):
         job.train()
-    assert "grows from 97 to 99" in job.plus("--null-tokenizer-eod-id 96").train()
+    log = job.plus("--null-tokenizer-eod-id 96 --freeze-params 'embedding.*'").train()
+    assert "grows from 97 to 99" in log
+    assert "warning: the new rows of embedding.word_embeddings.weight are frozen" in log

@@ -50,6 +50,13 @@ def test_documents_are_cut_at_characters_at_the_given_rates(tokenizer):
         assert (nothing, prefix_and_middle + suffix) == ("", TEXT)
 
 
+def test_the_tokenizers_end_token_survives_whatever_the_flag_names(tokenizer):
+    fim = FillInTheMiddle(FIMConfig(fim_data=True, fim_rate=1, fim_eod_token="<extra>"), tokenizer, seed=1)
+    tokens = fim(np.array([*tokenizer.encode("the quick fox"), 0] * 2 + [0] * 50), 0, 0).tokens
+    text = tokenizer.backend.decode(tokens.tolist(), skip_special_tokens=False)
+    assert re.fullmatch("(<s><fim_prefix>[^/]*</s>){2}(</s>)*", text)
+
+
 def test_fragments_and_exempt_texts(tokenizer):
     flags = {"fim_rate": 1, "fim_split_sample": "<file>", "fim_fragment_rate": 0.3, "fim_no_prefix": "keep"}
     fragments = [text.split("<file>") for text in transformed(tokenizer, "one<file>keep it<file>two", **flags)]

@@ -11,7 +11,7 @@ from megalite.errors import UserError
 from megalite.training.recipe import Recipe
 from tests.support.checkpoints import stored_weights
 from tests.support.command_lines import parse, problems
-from tests.support.data import run
+from tests.support.data import failure, run
 from tests.support.jobs import (
     BLOCKING,
     CP2,
@@ -33,7 +33,10 @@ from tests.support.observe import gemms_beside_collectives, warm_step
 from tests.support.reference_gpt import ReferenceGPT
 
 # The flags, and as regular expressions what they are to mean: frozen, decayed, not decayed, and rates.
-BOTTOM = "--freeze-params 'embedding.*' 'decoder.layers.[01].*' '*.2.mlp.*'", r"embedding|decoder.layers.[01]|.*2\.mlp"
+BOTTOM = (
+    "--freeze-params 'embedding.*' 'decoder.layers.{0..1}.*' '*.2.mlp.*'",
+    r"embedding|decoder.layers.[01]|.*2\.mlp",
+)
 HOLES = "--freeze-params '*.linear_proj.*' '*.1.*' 'output*'", r".*linear_proj|.*\.1\.|output"
 TABLES = "--train-only-params '*word_embeddings*'", r"(?!.*word_embeddings)"
 ROUTERS = "--freeze-params '*.0.mlp.router.*' '*.2.*experts.up*'", r".*0\.mlp\.router|.*2\.mlp\.experts\.up"
@@ -99,10 +102,10 @@ def test_frozen_weights_keep_their_bits_through_resumes(llama, tmp_path):
     job.train()
     job = job.plus(TABLES[0])
     job.plus("--zero-stage 3", dp=2).train()
-    assert "frozen: " in job.plus(TP2).train()
+    assert re.search(r"frozen: [\d,]+ parameters, in decoder.layers.\{0..2\}.input_layernorm", job.plus(TP2).train())
     first, last = (stored_weights(tmp_path / f"iter_000000{step}") for step in (1, 3))
     assert [name for name in first if not torch.equal(first[name], last[name])] == ["embedding.word_embeddings.weight"]
-    with pytest.raises(UserError, match=r"has no \w+ of .*add --no-load-optim"):
+    with pytest.raises(UserError, match="which it had frozen; keep them frozen"):
         job.plus("--train-only-params").train()
 
 
@@ -157,6 +160,7 @@ def test_the_dry_run_counts_frozen_layers_and_verify_follows_them(llama, capsys)
     assert sizes[1] / sizes[0] == pytest.approx(0.25, abs=0.02)
     run("verify", *llama.plus(f"{BOTTOM[0]} {PP2} --world-size 2 --bf16").argv)
     assert "The layout is the same run" in capsys.readouterr().out
+    assert "matches no parameter" in failure(capsys, "verify", *llama.plus("--freeze-params 'nope*'").argv)
 
 
 @pytest.mark.parametrize(
@@ -176,5 +180,8 @@ def test_a_pattern_that_cannot_be_meant_is_refused(gpt2, flags, message):
 def test_the_flags_are_checked_and_have_megatrons_spellings():
     for word in ("0.5", "a=0", "a=nan", "a=fast"):
         assert "expected PATTERN=FACTOR" in problems(f"--lr-scale-params {word}")[0]
+    assert problems("--freeze-params '*.[0-11].*'") == ["--freeze-params: [0-11] matches a single digit; write {0..11}"]
+    settings = parse("--freeze-params '*.{2..11}.*'").params.settings
+    assert [number for number in range(30) if settings(f"decoder.layers.{number}.x").frozen] == list(range(2, 12))
     for value in ("qwen3_next", "apply_wd_to_qk_layernorm"):
         assert parse(f"--no-weight-decay-cond-type {value}").params.apply_wd_to_qk_layernorm

@@ -206,7 +206,7 @@ def _record_steps(mpu, job, untidy, before):
     if config.run.exit_interval:
         session.save()
     starts = range(0, config.run.eval_iters * config.global_batch_size, config.global_batch_size)
-    validation = sum(trainer.evaluate(map(session.data.valid.load, starts)).values())
+    validation = sum(trainer.evaluate(map(session.data.valid.load, starts)).means.values())
     session.close()
     return {"initial": initial, "steps": steps, "validation": validation}
 

@@ -63,6 +63,13 @@ FIRST_STEPS = [("step", 1), ("step", 2), ("step", 3), (VALIDATION, 3)]
             [("step", 1), ("save", 1), ("step", 2), ("save", 2)],
             "stopped: callback",
         ),
+        ("--exit-interval 1", {("save", 1): "request_stop"}, [("step", 1), ("save", 1)], "stopped: callback"),
+        (
+            "--exit-duration-in-mins 1e-9",
+            {("step", 1): "request_stop"},
+            [("step", 1), ("save", 1)],
+            "stopped: callback",
+        ),
         ("--save-interval 3", {("save", 3): "request_stop"}, [*FIRST_STEPS, ("save", 3)], "stopped: callback"),
     ],
 )

@@ -156,7 +156,7 @@ def test_a_spike_names_its_layer_and_the_corpus_with_the_highest_loss(gpt2, tmp_
     job = job.plus(f"--train-iters {SPIKE_WINDOW + 21} --num-layers 2 --micro-batch-size 12 {PP2}", strict=False)
     log = job.plus(recipe=Recipe(with_a_spike_in_layer_1)).train()
     (line,) = re.findall(r"step \d+ is a spike.*", log)
-    assert "the largest shares of its square are in decoder.layers.1 (100%); the loss is " in line
+    assert "the squared norm is largest in decoder.layers.1 (100%); the loss is " in line
     assert re.search(
         r"the corpora with the highest are noise \(\S+\), easy \(\S+\); the worst sample is 4\d\d of noise", line
     )

@@ -20,7 +20,7 @@ from tests.support.commands import torchrun
 from tests.support.data import failure, run, stored, write_dataset
 from tests.support.jobs import CP2, EP2, EXPERTS, GRID, PP2, PP3, SP, TP2, TP3, logged
 from tests.support.reference_gpt import ReferenceGPT
-from tests.support.text import TEXTS, huggingface_folder
+from tests.support.text import TEXTS, huggingface_folder, load
 
 
 @pytest.fixture(scope="module")
@@ -168,22 +168,26 @@ def test_the_command_scores_each_set_once_in_any_layout(job, trained, sets, tmp_
         assert output.count(f" validation-{name} loss at iteration 3 | lm loss value: {total / count:.6E} | ") == 1
 
 
-def test_bits_per_byte_are_those_of_the_text(llama, corpus, tmp_path, capsys):
+@pytest.mark.parametrize("flags", ["", "--eod-mask-loss"])
+def test_bits_per_byte_are_those_of_the_text(llama, tmp_path, capsys, flags):
     tokenizer = [
         "--tokenizer-type",
         "HuggingFaceTokenizer",
         "--tokenizer-model",
         huggingface_folder(tmp_path, eos_token="</s>"),
     ]
+    tokenizer.append("--tokenizer-hf-no-include-special-tokens")
     (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in TEXTS))
     run("preprocess", "--input", tmp_path / "in.jsonl", "--output-prefix", tmp_path / "t", "--append-eod", *tokenizer)
     data = tmp_path / "t_text_document"
     job = llama.without("--eod-mask-loss").plus(f"--data-path {data} --split 1 --train-iters 1 --save {tmp_path}/run")
-    job.plus(" ".join(map(str, tokenizer))).train()
+    job.plus(f"{' '.join(map(str, tokenizer))} {flags}").train()
     run("eval", "--load", tmp_path / "run", "--data-path", data, "--json", tmp_path / "out.json", "--no-compile")
     (result,) = json.loads((tmp_path / "out.json").read_text())["sets"]
-    assert result["bytes"] == len("".join(TEXTS).encode())  # the first token is a BOS
-    assert result["tokens"] == sum(map(len, stored(data))) - 1
+    spelling = load("HuggingFaceTokenizer", tmp_path).backend.id_to_token  # with a character for each byte
+    unpredicted = [document[0] for document in stored(data)[: None if flags else 1]]
+    assert result["bytes"] == len("".join(TEXTS).encode()) - len("".join(map(spelling, unpredicted)))
+    assert result["tokens"] == sum(map(len, stored(data))) - len(unpredicted)
     bits = result["loss"] * result["tokens"] / math.log(2) / result["bytes"]
     assert result["bits_per_byte"] == pytest.approx(bits)
     assert re.search(

@@ -9,6 +9,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from megalite.checkpoint.format import read_manifest
 from megalite.cluster.device import peak_flops
 from megalite.config.model import ModelConfig, flops_per_token
 from megalite.training.loop import train
@@ -52,6 +53,17 @@ def test_a_batch_with_no_counted_token_has_no_loss(gpt2, tmp_path):
     write_dataset(str(tmp_path / "ends"), [[96]] * 400, 97)
     log = gpt2.plus(f"--data-path {tmp_path}/ends").train()
     assert set(logged(log, "lm loss").values()) == set(logged(log, "grad norm").values()) == {0}
+    assert "warning: no token of the validation data has a loss" in log
+    assert "lm loss value" not in log
+
+
+def test_such_a_batch_stays_out_of_the_means(gpt2, corpus, tmp_path):
+    write_dataset(str(tmp_path / "ends"), [[96]] * 400, 97)
+    job = gpt2.plus(f"--data-path 1 {corpus} 3 {tmp_path}/ends --global-batch-size 2 --train-iters 4 --eval-iters 0")
+    counted = [loss for loss in logged(job.train(), "lm loss").values() if loss]
+    log = job.plus(f"--log-interval 4 --skip-grad-norm-spikes 5 --save {tmp_path}/run").train()
+    assert logged(log, "lm loss")[4] == pytest.approx(statistics.fmean(counted), abs=1e-6)
+    assert read_manifest(tmp_path / "run/iter_0000004").run.progress.grad_norms_seen == len(counted) == 2
 
 
 def train_with_offline_wandb(mpu, job, folder):

@@ -1,8 +1,9 @@
 """Parameter groups: which update rule, learning rate and weight decay a parameter gets."""
 
 import functools
+import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from megalite.config.flags import refuse
@@ -44,7 +45,8 @@ def check_param_patterns(config: Config, specs: Collection[ParamSpec], report: R
     """Refuse a pattern that matches nothing, and say what the others match. `specs` are the whole model's."""
     if config.run.skip_train:
         return
-    if not config.verify.verify_layout:  # which may have taken layers away
+    may_be_shrunk = config.verify.verify_layout and not config.verify.verify_full_size
+    if not may_be_shrunk:
         refuse(list(config.params.unmatched([spec.name for spec in specs])))
     chosen = defaultdict(list)
     for spec in specs:
@@ -57,13 +59,30 @@ def check_param_patterns(config: Config, specs: Collection[ParamSpec], report: R
         if settings.lr_scale != 1:
             chosen[f"at {settings.lr_scale:g} times the learning rate"].append(spec)
     if chosen and len(chosen.get("frozen", ())) == len(specs):
-        advice = (
-            "--verify-full-size keeps every layer" if config.verify.verify_layout else "--skip-train only evaluates"
-        )
+        advice = "--verify-full-size keeps every layer" if may_be_shrunk else "--skip-train only evaluates"
         raise UserError(f"every parameter is frozen; {advice}")
     for setting, matched in chosen.items():
-        names = some_of([spec.name for spec in matched])
-        report(f"{setting}: {count_parameters(matched):,} parameters, in {names}")
+        report(f"{setting}: {count_parameters(matched):,} parameters, in {_describe_names(matched)}")
+
+
+def _describe_names(specs: Iterable[ParamSpec]) -> str:
+    """List the names, with each run of layers once, as in decoder.layers.{0..7}.mlp.linear_fc1.weight."""
+    layers_of: dict[tuple[str, str], list[int]] = defaultdict(list)  # by what comes before and after the number
+    for spec in specs:
+        match = re.fullmatch(r"(.*?layers\.)(\d+)(\..*)", spec.name)
+        if match:
+            layers_of[match[1], match[3]].append(int(match[2]))
+        else:
+            layers_of[spec.name, ""] = []
+    return some_of([before + _describe_numbers(numbers) + after for (before, after), numbers in layers_of.items()], 4)
+
+
+def _describe_numbers(numbers: Sequence[int]) -> str:
+    if len(numbers) < 2:
+        return "".join(map(str, numbers))
+    if list(numbers) == list(range(numbers[0], numbers[-1] + 1)):
+        return f"{{{numbers[0]}..{numbers[-1]}}}"
+    return f"{{{','.join(map(str, numbers))}}}"
 
 
 def script_rule_names(specs: Iterable[ParamSpec], script_rule_of: ScriptRuleOf | None) -> dict[str, str]:

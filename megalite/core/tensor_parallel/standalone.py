@@ -64,7 +64,7 @@ def parallelize(
     if any(spec.values is None and not parameter.is_meta for spec, parameter in parameters.items()):
         raise UserError("this model has been through megalite.parallelize already")
     for spec, parameter in parameters.items():
-        requires_grad = parameter.requires_grad
+        requires_grad = not spec.frozen
         values = _initial_values(spec, mpu, seed, dtype or parameter.dtype)
         torch.utils.swap_tensors(parameter, nn.Parameter(values))  # in place, for an optimizer that has it already
         parameter.register_hook(_grad_reduction_hook(spec, mpu))

@@ -18,6 +18,7 @@ from megalite.errors import UserError
 
 Message = dict[str, Any]
 
+_PROMPT_ROLES = {"system", "developer", "user", "tool"}
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
@@ -103,6 +104,9 @@ def conversation_of(record: dict[str, Any], key: str) -> tuple[list[Message], An
             raise UserError(f"message {number} has no content")
         if not isinstance(message.setdefault("content", ""), str):  # a template would write a list's Python form
             raise UserError(f"the content of message {number} must be a string")
+    roles = {message["role"] for message in messages}
+    if "assistant" not in roles and roles - _PROMPT_ROLES:
+        raise UserError(f"it has the roles {', '.join(sorted(roles))}, but only 'assistant' has a loss")
     tools = record.get("tools") or None
     try:
         json.dumps([messages, tools], ensure_ascii=False, default=str).encode()

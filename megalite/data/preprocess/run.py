@@ -38,12 +38,14 @@ class _Counts:
     empty: int = 0
     null: int = 0
     with_loss: int = 0  # tokens of the assistant
+    without_loss: int = 0  # conversations
 
     def add(self, documents: EncodedDocuments, eod: int | None) -> None:
         empty = documents.sequences_per_document.count(0)
         self.empty += empty
         self.null += documents.num_null
         self.with_loss += documents.loss_mask.count(1)
+        self.without_loss += documents.num_without_loss
         if self.special_ids:
             tokens = np.asarray(documents.tokens)
             self.special += int(np.count_nonzero((tokens >= self.special_ids.start) & (tokens < self.special_ids.stop)))
@@ -85,6 +87,10 @@ def preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig, repo
         if count.null:
             summary += f"; skipped {count.null:,} with null text"
         report(summary)
+        if count.without_loss:
+            report(
+                f"warning: {count.without_loss:,} of the conversations have no turn of the assistant, and so no loss"
+            )
     if config.chat:  # the template has written all the special tokens that a conversation needs
         return
     _report_legacy_difference(tokenizer_config, sum(count.special for count in counts), report)

@@ -111,6 +111,7 @@ class EncodedDocuments:
     sequences_per_document: list[int] = field(default_factory=list)
     num_null: int = 0
     loss_mask: bytearray = field(default_factory=bytearray)  # only of conversations
+    num_without_loss: int = 0
 
     def append(self, sequences: Iterable[Any], eod: int | None) -> None:
         """Add a document. Empty sequences are dropped; a document with none left stays, without an end token."""
@@ -130,6 +131,8 @@ class EncodedDocuments:
     def append_conversation(self, ids: list[int], has_loss: list[int], eod: int | None) -> None:
         """An appended end token is not the assistant's, and has no loss."""
         self.append([ids], eod)
+        if ids and not any(has_loss):
+            self.num_without_loss += 1
         self.loss_mask += bytes(has_loss).ljust(len(self.tokens) - len(self.loss_mask), b"\0")
 
 

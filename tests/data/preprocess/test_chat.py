@@ -65,8 +65,9 @@ def from_transformers(name, records, template):
 
 
 @pytest.mark.parametrize("flags", [[], ["--chat-template", "tagged.jinja"]])
-def test_the_mask_is_that_of_transformers_with_or_without_tags(preprocess, tmp_path, flags):
+def test_the_mask_is_that_of_transformers_with_or_without_tags(preprocess, tmp_path, capsys, flags):
     run(*preprocess, *flags)
+    assert "warning: 1 of the conversations have no turn of the assistant" in capsys.readouterr().out
     expected = from_transformers(tmp_path, RECORDS, TAGGED)
     assert ids_and_masks() == expected
     assert [any(mask) for mask in expected[1]] == [True, True, False, True]
@@ -133,6 +134,7 @@ def test_megatron_reads_the_ids_and_the_mask_follows_partitions_and_merges(prepr
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, [], "content of message 1 must be a string"),
         ({"messages": chat("\ud800", "a")}, [], "lone surrogate"),
         ({"conversations": []}, [], "no key 'messages'; --json-keys can name 'conversations'"),
+        ({"messages": [{"role": "gpt", "content": "hi"}]}, [], "line 1: it has the roles gpt, but only 'assistant'"),
         ({"messages": chat("hi")}, [], "no message has the role assistant"),
         ({"messages": chat("a", "b")[1:]}, [], "begins with the assistant"),
         (RECORDS[0], ["--chat-template", "absent"], "the chat template absent: No such file"),

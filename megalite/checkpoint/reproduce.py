@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
+import secrets
 import subprocess
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from megalite import __version__
 from megalite.checkpoint.format import RunMetadata
+from megalite.checkpoint.resume import ResolvedJob
 from megalite.config.flag_files import FLAG
 from megalite.config.flags import flag_name, on_resume
 from megalite.config.job import FIELDS, SECTIONS, Config, as_json
@@ -54,12 +56,13 @@ def describe_software(versions: Mapping[str, str]) -> str:
 
 
 def flag_words(flags: Mapping[str, Any], names: Iterable[str], *, with_defaults: bool = False) -> list[str]:
-    """Return stored flags as words of a command line. One that is off or empty by default is never written so."""
+    """Return stored flags as words of a command line."""
     words = []
     for name in names:
         value = flags.get(name)
         is_default = name in FIELDS and value == as_json(FIELDS[name].default)
-        if value is None or (is_default and (not with_defaults or value is False or value == [])):
+        has_no_words = value is False or value == []
+        if value is None or (is_default and (has_no_words or not with_defaults)):
             continue
         if isinstance(value, bool):
             words.append(flag_name(name if value else f"no_{name}"))
@@ -88,11 +91,17 @@ def flags_to_repeat(run: RunMetadata) -> list[str]:
     left_out = ["world_size", *_OUTPUT_FLAGS, *_INHERITING_FLAGS]
     if run.parent is not None:  # which names the very checkpoint, where the flags may have named a folder
         left_out += _SOURCE_FLAGS
-        if "--pretrained-checkpoint" in run.parent:  # beside that, it would apply to every requeue
+        if not run.is_branch:  # it would then apply to every requeue
             left_out.append("no_load_optim")
     elif flags.get("load") == flags.get("save") and not flags.get("finetune"):
         left_out += ["load", "exit_on_missing_checkpoint"]
-    return [*flag_words(flags, _names_without(left_out)), *(run.parent or ()), *_script_words(run)]
+    return [*flag_words(flags, _names_without(left_out)), *parent_words(run), *_script_words(run)]
+
+
+def parent_words(run: RunMetadata) -> list[str]:
+    if not run.parent:
+        return []
+    return ["--branch-from" if run.is_branch else "--pretrained-checkpoint", run.parent]
 
 
 def _script_words(run: RunMetadata) -> list[str]:
@@ -106,7 +115,31 @@ def _names_without(left_out: Collection[str]) -> list[str]:
     return [name for name in FIELDS if name not in left_out]
 
 
-def changes_the_run(config: Config, run: RunMetadata) -> bool:
+class RunHistory(NamedTuple):
+    """The fields of `RunMetadata` that a run's checkpoints hand on. Only rank 0's are written, so ids may differ."""
+
+    lineage: str
+    parent: str | None
+    is_branch: bool
+    flags_changed_at: list[int]
+
+    @classmethod
+    def of(cls, job: ResolvedJob) -> "RunHistory":
+        run = job.resumed
+        source = str(job.source.checkpoint.path.resolve()) if job.source else ""
+        if not run or run.origin != "megalite" or job.branches:
+            return cls(secrets.token_hex(8), source, is_branch=bool(run), flags_changed_at=[])
+        # What begins at this resume could not be repeated from the run's start, so it is recorded as a branch.
+        flags = job.config.checkpoint
+        begins_cooldown = job.config.schedule.cooldown_iters and not run.schedule.get("cooldown_iters")
+        drops_optimizer = flags.no_load_optim and not (flags.finetune or flags.branch_from)
+        if begins_cooldown or drops_optimizer:
+            return cls(run.lineage, source, is_branch=True, flags_changed_at=[])
+        changed_at = [run.progress.iteration] if _changes_the_run(job.config, run) else []
+        return cls(run.lineage, run.parent, run.is_branch, run.flags_changed_at + changed_at)
+
+
+def _changes_the_run(config: Config, run: RunMetadata) -> bool:
     """Whether a resume has other flags than the checkpoint, of those that are not free to change."""
     flags = config.stored_flags()
     fields = [(section, field) for section in SECTIONS.values() for field in dataclasses.fields(section)]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import megalite
 from megalite.checkpoint.format import read_manifest
-from megalite.checkpoint.provenance import software
+from megalite.checkpoint.reproduce import software
 from tests.support.checkpoints import contents, stored_weights
 from tests.support.commands import run as run_command
 from tests.support.data import failure, run
@@ -32,6 +32,8 @@ def script_flags(parser):
     [
         "--no-overlap-grad-reduce --moe-layer-freq '[1]*1' --note \"it's $a\" --wandb-exp-name=-x",
         "--branch-from {root} --cooldown-iters 2 --use-checkpoint-args",
+        "--load {root} --cooldown-iters 2",
+        "--load {root} --train-iters 8 --no-load-optim",
         "--finetune --load {root} --save {root} --no-load-optim --ckpt-step 4",
     ],
 )
