@@ -65,6 +65,16 @@ def test_with_fixed_scales_a_layout_has_the_gradients_of_the_fp8_reference(reque
     assert_same_run(job.record(before=fix_the_scales), job.reference(model=FixedScaleFp8GPT))
 
 
+def test_frozen_layers_pass_the_gradient_on_in_fp8(llama):
+    class Reference(FixedScaleFp8GPT):
+        def is_frozen(self, name):
+            return "linear_proj" in name or ".1." in name
+
+    flags = f"--freeze-params '*linear_proj*' '*.1.*' {TP2} {SP} --tp-comm-overlap --zero-stage 3"
+    job = Fp64Job(f"{llama.flags} {FP8} {flags}", 2)
+    assert_same_run(job.record(before=fix_the_scales), job.reference(model=Reference))
+
+
 def test_a_megatron_job_starts_and_a_resume_may_turn_fp8_off(gpt2, tmp_path):
     job = gpt2.plus(f"--bf16 {SHORT} {EXPERTS} --save {tmp_path} --load {tmp_path}")
     megatron_flags = "--fp8-format hybrid --fp8-amax-history-len 1024 --fp8-amax-compute-algo max --fp8-param-gather"
