@@ -5,12 +5,14 @@ import math
 import secrets
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from megalite.checkpoint.format import TOKENIZER_FOLDER, Checkpoint
+from megalite.checkpoint.load import read_full_weight
 from megalite.checkpoint.save import save_full_tensors
 from megalite.checkpoint.shards import plan_shards
 from megalite.checkpoint.tokenizer import has_intact_copy
@@ -56,10 +58,7 @@ def save_weights(checkpoint: Checkpoint, root: Path, shard_bytes: int) -> None:
     if not has_intact_copy(checkpoint):
         run = dataclasses.replace(run, tokenizer_files={})
     tokenizer_files = {name: (checkpoint.path / TOKENIZER_FOLDER / name).read_bytes() for name in run.tokenizer_files}
-
-    def read_weight(name: str) -> Tensor:
-        shape = checkpoint.shapes[name]
-        return checkpoint.read("weight", name, Box((0,) * len(shape), shape))
-
     sizes = {name: math.prod(shape) * torch.float32.itemsize for name, shape in checkpoint.shapes.items()}
-    save_full_tensors(root, run, plan_shards(sizes, shard_bytes), read_weight, tokenizer_files)
+    save_full_tensors(
+        root, run, plan_shards(sizes, shard_bytes), partial(read_full_weight, checkpoint), tokenizer_files
+    )

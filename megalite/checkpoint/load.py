@@ -41,6 +41,11 @@ def open_latest(flag: str, folder: str | Path) -> Checkpoint:
     return open_checkpoint(path)
 
 
+def read_full_weight(checkpoint: Checkpoint, name: str) -> Tensor:
+    shape = checkpoint.shapes[name]
+    return checkpoint.read("weight", name, Box((0,) * len(shape), shape))
+
+
 def load_checkpoint(
     source: Checkpoint, store: ParameterStore, states: Sequence[str], world: Group, *, partial: bool = False
 ) -> None:

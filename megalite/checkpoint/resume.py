@@ -171,6 +171,7 @@ def _search_folder(
             raise UserError(f"--ckpt-step {step}: {folder} has only {saved_iterations(root)}")
 
     damaged = dict(known_damage)
+    branches = mode is _LoadMode.BRANCH
     for path in paths:
         if str(path) in known_damage:
             continue
@@ -183,7 +184,6 @@ def _search_folder(
             damaged[str(path)] = str(error)
             continue
         # A run gets back to where it was from an earlier step of its own. Anything else would be another run.
-        branches = mode is _LoadMode.BRANCH
         if damaged and (branches or not (mode.resumes(checkpoint) and _may_be_same_run(checkpoint, paths[0]))):
             continue
         notes += [f"{problem}; falling back to {path.name}" for problem in damaged.values()]
@@ -192,7 +192,7 @@ def _search_folder(
         return ResumeSource(checkpoint, folder, mode.resumes(checkpoint), damaged, branches)
 
     problems = listed([*notes, *damaged.values()])
-    if step is not None or mode is _LoadMode.BRANCH:
+    if step is not None or branches:
         raise UserError(f"{problems}\nrestore it, or choose another --ckpt-step")
     raise UserError(f"{problems}\n{folder} has no earlier checkpoint to resume from: restore it")
 

@@ -52,7 +52,6 @@ class CheckpointSaver:
         self._lease: WriterLease | None = None
         self._snapshot: Snapshot | None = None
         self._in_flight: _InFlightSave | None = None
-        self._saving: TrainState | None = None  # of the save in flight
         self._committed: list[TrainState] = []
         self._warnings: list[str] = []  # from the save's thread, which does not print
         self._history = RunHistory.of(job)
@@ -113,9 +112,8 @@ class CheckpointSaver:
             chunks = self._snapshot.take(chunks, self._world.device)
         elif self._world.device.type == "cuda":  # the thread reads the device, from another stream perhaps
             torch.cuda.synchronize(self._world.device)
-        self._saving = run.progress
         commit = functools.partial(self._commit, lease, run, states)
-        self._in_flight = _InFlightSave(lease, progress.iteration, chunks, self._world, commit)
+        self._in_flight = _InFlightSave(lease, run.progress, chunks, self._world, commit)
         if not self._flags.async_save:
             self.finish()
 
@@ -135,9 +133,9 @@ class CheckpointSaver:
             self._in_flight = None  # but after an interrupt, `drain` is still to wait for it
             raise
         self._in_flight = None
-        assert self._saving is not None
-        self._committed.append(self._saving)
-        self._report(f"  successfully saved checkpoint from iteration {save.iteration:7d} to {self._flags.save}")
+        self._committed.append(save.progress)
+        iteration = save.progress.iteration
+        self._report(f"  successfully saved checkpoint from iteration {iteration:7d} to {self._flags.save}")
         while self._warnings:
             self._report(self._warnings.pop(0))
 
@@ -204,15 +202,15 @@ class _InFlightSave:
     def __init__(
         self,
         lease: WriterLease,
-        iteration: int,
+        progress: TrainState,
         chunks: Sequence[StateChunk],
         world: Group,
         commit: Callable[[list[ShardInfo]], None],
     ) -> None:
-        self.iteration = iteration
+        self.progress = progress
         self._lease = lease
         self._world = world
-        self._folder = lease.temporary_folder(iteration)
+        self._folder = lease.temporary_folder(progress.iteration)
         self._error: BaseException | None = None
         self._written = threading.Event()  # this rank has written its shard, or has failed to
         self._deadline = math.inf  # for the done markers; it is set once all ranks have written, or the job fails
@@ -250,7 +248,11 @@ class _InFlightSave:
         self._give_up_after(seconds)
         self._thread.join()
         # Every rank stays, since a launcher ends them all when one exits.
-        while self._error is None and self._lease.is_uncommitted(self.iteration) and time.monotonic() < self._deadline:
+        while (
+            self._error is None
+            and self._lease.is_uncommitted(self.progress.iteration)
+            and time.monotonic() < self._deadline
+        ):
             time.sleep(0.05)
 
     def _give_up_after(self, seconds: float) -> None:
@@ -262,7 +264,7 @@ class _InFlightSave:
         if isinstance(error, UserError | OSError):
             self._lease.check()  # a takeover shows up as a missing folder
             cause = f"{self._lease.root}: {error.strerror}" if isinstance(error, OSError) else error
-            message = f"cannot save iteration {self.iteration}: {cause}; earlier checkpoints are intact"
+            message = f"cannot save iteration {self.progress.iteration}: {cause}; earlier checkpoints are intact"
             raise UserError(message) from error
         if error:
             raise error

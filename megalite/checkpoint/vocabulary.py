@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megalite.checkpoint.format import Checkpoint
+from megalite.checkpoint.load import read_full_weight
 from megalite.checkpoint.tokenizer import stored_tokenizer_flags
 from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build
@@ -99,7 +100,7 @@ class GrownCheckpoint:
 
     def _mean_row(self, name: str) -> Tensor:
         if name not in self._mean_rows:
-            table = self.source.read("weight", name, Box((0, 0), self.source.shapes[name]))
+            table = read_full_weight(self.source, name)
             sums = [rows.sum(0, dtype=torch.float64) for rows in table.split(_ROWS_AT_ONCE)]
             self._mean_rows[name] = torch.stack(sums).sum(0) / len(table)
         return self._mean_rows[name]

@@ -37,7 +37,7 @@ class DataConfig(Section):
 
     seq_length: int = flag(REQUIRED, "tokens in a sample", at_least=1, resume="listed")
     data_path: tuple[str, ...] = flag(
-        (), "prefixes, folders or globs, each with a weight before it or none; --split cuts them"
+        (), "prefixes, folders or globs, each with a weight before it or none; --split divides them"
     )
     split: str | None = flag(None, f"proportions of training, validation and test data ({DEFAULT_SPLIT})")
     train_data_path: tuple[str, ...] = flag((), "like --data-path, but all for training")

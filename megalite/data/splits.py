@@ -177,10 +177,8 @@ def split_from_flags(config: DataConfig, index: int, num_samples: int) -> Split 
 def _with_shards(split: Split, entries: Sequence[str], weights: Sequence[float] | None) -> Split:
     shards = [[entry] if split.config.mock_data else find_shards(entry) for entry in entries]
     numbers = [number for number, prefixes in enumerate(shards) for _ in prefixes]
-    if (
-        weights is None and len(entries) == 1 and len(numbers) > 1
-    ):  # like a single corpus, it may be read more than once
-        weights = [1.0]
+    if weights is None and len(entries) == 1 and len(numbers) > 1:
+        weights = [1.0]  # like a single corpus, it may be read more than once
     return replace(
         split,
         prefixes=[prefix for prefixes in shards for prefix in prefixes],

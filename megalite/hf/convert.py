@@ -11,13 +11,13 @@ from torch import Tensor
 from megalite.checkpoint.compatibility import check_stock_gpt
 from megalite.checkpoint.folder import TRACKER, checkpoint_path
 from megalite.checkpoint.format import Checkpoint, RunMetadata
+from megalite.checkpoint.load import read_full_weight
 from megalite.checkpoint.save import save_full_tensors
 from megalite.checkpoint.shards import plan_shards, write_safetensors
 from megalite.checkpoint.tokenizer import tokenizer_checksums
 from megalite.config.data import TokenizerConfig
 from megalite.config.flags import build, refuse
 from megalite.config.model import ModelConfig
-from megalite.core.sharding import Box
 from megalite.core.train_state import TrainState
 from megalite.data.tokenizer.huggingface import HF_FILES, VOCABULARY_FILES, read_json_object
 from megalite.errors import Report, UserError
@@ -172,7 +172,7 @@ def _trained_dtype(checkpoint: Checkpoint) -> str:
         return "bfloat16"
     if checkpoint.run.flags.get("fp16"):
         return "float16"
-    return str(_read_weight(checkpoint, "decoder.final_layernorm.weight").dtype).removeprefix("torch.")
+    return str(read_full_weight(checkpoint, "decoder.final_layernorm.weight").dtype).removeprefix("torch.")
 
 
 def _write_weights(
@@ -199,7 +199,7 @@ def _convert_shard(
     hf_tensors = {}
     for name in names:
         if name in checkpoint.shapes:
-            tensor = fold_features(name, _read_weight(checkpoint, name), config, adapter.model.config)
+            tensor = fold_features(name, read_full_weight(checkpoint, name), config, adapter.model.config)
         else:
             tensor = torch.zeros(adapter.shapes[name])  # a bias, sink or position embedding that only the family has
         for hf_name, part in adapter.to_hf(name, tensor).items():
@@ -213,8 +213,3 @@ def _convert_shard(
 def _dtype_of(name: str, dtype: torch.dtype) -> torch.dtype:
     """An expert bias decides between nearly equal scores, so it keeps its digits, as in transformers."""
     return torch.promote_types(dtype, torch.float32) if name.endswith(".expert_bias") else dtype
-
-
-def _read_weight(checkpoint: Checkpoint, name: str) -> Tensor:
-    shape = checkpoint.shapes[name]
-    return checkpoint.read("weight", name, Box((0,) * len(shape), shape))

@@ -50,9 +50,10 @@ def dry_run(config: Config, recipe: Recipe) -> None:
         on_last_rank = build_model(_setup(job, rank=config.world_size - 1), recipe, config.run.seed)
         changes = union([changes, modifications(*on_last_rank)])
     units = [*model.units, objective]
-    check_parameters(job, all_specs(units), print_line)
+    specs = all_specs(units)
+    check_parameters(job, specs, print_line)
     script_rule_of = recipe.script_rules(setup)
-    rules = script_rule_names(all_specs(units), script_rule_of)
+    rules = script_rule_names(specs, script_rule_of)
     check_model(job, changes, rules, objective, print_line)
 
     for line in _describe_job(job, units):
@@ -66,7 +67,7 @@ def dry_run(config: Config, recipe: Recipe) -> None:
     is_gpt = recipe == Recipe(dataset=recipe.dataset, update_rule=recipe.update_rule)
     disk = None
     if config.checkpoint.save and not config.run.skip_train:
-        disk = checkpoint_disk(job, all_specs(units), param_groups(config, script_rule_of), _steps_left(job))
+        disk = checkpoint_disk(job, specs, param_groups(config, script_rule_of), _steps_left(job))
         print_line(disk.describe())
     _check_memory(job, None if is_gpt else units, script_rule_of)
     if disk and not disk.fits:  # no error, since the disk may have room by then

@@ -75,40 +75,37 @@ class CallbackRunner:
         self._requests: set[ControlRequest] = set()
 
     def after_step(self, values: Mapping[str, float], *, skipped: bool) -> None:
-        prints = self._session.trainer.progress.iteration % self._session.job.config.logging.log_interval == 0
-        self._call("after_step", self._event(values, skipped=skipped), prints=prints)
+        progress = self._session.trainer.progress
+        prints = progress.iteration % self._session.job.config.logging.log_interval == 0
+        self._call("after_step", progress, prints=prints, metrics=values, skipped=skipped)
 
     def after_evaluation(self, values: Mapping[str, float]) -> None:
-        self._call("after_evaluation", self._event(values))
+        self._call("after_evaluation", self._session.trainer.progress, metrics=values)
 
     def after_saves(self) -> None:
         """Report the checkpoints that have been committed since the last call."""
         for progress in self._session.saver.take_committed():
-            if self._callbacks:
+            if self._callbacks:  # the path takes a look at the file system
                 path = checkpoint_path(Path(str(self._session.job.config.checkpoint.save)), progress.iteration)
-                self._call("after_save", self._event({}, progress, checkpoint=path))
+                self._call("after_save", progress, metrics={}, checkpoint=path)
 
     def take_requests(self) -> frozenset[ControlRequest]:
         requests = frozenset(self._requests)
         self._requests.clear()
         return requests
 
-    def _event(self, values: Mapping[str, float], progress: TrainState | None = None, **fields: Any) -> Event:
-        trainer = self._session.trainer
-        progress = progress or trainer.progress
-        return Event(
-            step=progress.iteration,
-            samples=progress.consumed_train_samples,
-            tokens=progress.consumed_train_tokens,
-            rank=trainer.mpu.rank,
-            metrics=values,
-            **fields,
-        )
-
-    def _call(self, hook: str, event: Event, *, prints: bool = True) -> None:
+    def _call(self, hook: str, progress: TrainState, *, prints: bool = True, **fields: Any) -> None:
+        """`fields` are the event's, beside those of `progress`."""
         methods = [getattr(callback, hook) for callback in self._callbacks]
         if all(getattr(method, "__func__", None) is getattr(Callback, hook) for method in methods):
             return  # none overrides it, so the step is spared a host sync
+        event = Event(
+            step=progress.iteration,
+            samples=progress.consumed_train_samples,
+            tokens=progress.consumed_train_tokens,
+            rank=self._session.trainer.mpu.rank,
+            **fields,
+        )
         for method in methods:
             method(event)
 

@@ -89,13 +89,11 @@ class Metrics:
         place = f"iteration {self._trainer.progress.iteration}" + (f" on {split} set" if split else "")
         values = {}
         for result in results:
+            tag = result.tag(split or "validation")
             if not result.sums.tokens:
                 if self._prints:
-                    print_line(
-                        f"warning: no token of the {result.tag(split or 'validation')} data has a loss at {place}"
-                    )
+                    print_line(f"warning: no token of the {tag} data has a loss at {place}")
                 continue
-            tag = result.tag(split or "validation")
             for name, loss in result.sums.means.items():
                 values[f"{name} {tag}"] = loss
                 if self._flags.log_validation_ppl_to_tensorboard:

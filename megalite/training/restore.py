@@ -13,7 +13,7 @@ from megalite.checkpoint.vocabulary import with_vocab_size
 from megalite.config.flags import build
 from megalite.config.param_patterns import ParamPatternConfig
 from megalite.config.training import OptimizerConfig
-from megalite.core.optimizer.param_groups import check_param_patterns, optimizer_states
+from megalite.core.optimizer.param_groups import check_param_patterns, optimizer_states, param_settings
 from megalite.core.sharding import ParamSpec
 from megalite.core.units import Objective
 from megalite.data.plan import DataRecord
@@ -93,8 +93,8 @@ def check_parameters(job: ResolvedJob, specs: Sequence[ParamSpec], report: Repor
     if job.source is None or job.config.run.skip_train:
         return
     run = job.source.checkpoint.run
-    frozen = [spec for spec in specs if spec.frozen or job.config.params.settings(spec.name).frozen]
-    frozen_tables = [spec.name for spec in frozen if spec.kind == "embedding"]
+    frozen = {spec for spec in specs if param_settings(job.config, spec).frozen}
+    frozen_tables = [spec.name for spec in specs if spec in frozen and spec.kind == "embedding"]
     if frozen_tables and job.vocab_size > run.vocab_size:
         report(f"warning: the new rows of {some_of(frozen_tables)} are frozen, so the new tokens will all stay alike")
     if resumes_optimizer(job):

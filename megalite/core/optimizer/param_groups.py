@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from megalite.config.flags import refuse
 from megalite.config.job import Config
+from megalite.config.param_patterns import ParamSettings
 from megalite.config.training import OptimizerConfig
 from megalite.core.optimizer.muon import Muon
 from megalite.core.optimizer.update_rules import FROZEN, SGD, AdamW, MatrixRule, ParamGroup, UpdateRule
@@ -25,8 +26,8 @@ def param_groups(config: Config, script_rule_of: ScriptRuleOf | None = None) -> 
 
     @functools.cache
     def group_of(spec: ParamSpec) -> ParamGroup:
-        settings = config.params.settings(spec.name)
-        if settings.frozen or spec.frozen or config.run.skip_train:
+        settings = param_settings(config, spec)
+        if settings.frozen or config.run.skip_train:
             return replace(FROZEN, precision_aware=config.optimizer.use_precision_aware_optimizer)
         group = _param_group(config, spec)
         group = replace(group, lr_scale=group.lr_scale * settings.lr_scale)
@@ -41,6 +42,11 @@ def param_groups(config: Config, script_rule_of: ScriptRuleOf | None = None) -> 
     return group_of
 
 
+def param_settings(config: Config, spec: ParamSpec) -> ParamSettings:
+    """Return what the name patterns choose for a parameter, unless its script has frozen it."""
+    return ParamSettings(frozen=True) if spec.frozen else config.params.settings(spec.name)
+
+
 def check_param_patterns(config: Config, specs: Collection[ParamSpec], report: Report) -> None:
     """Refuse a pattern that matches nothing, and say what the others match. `specs` are the whole model's."""
     if config.run.skip_train:
@@ -50,8 +56,8 @@ def check_param_patterns(config: Config, specs: Collection[ParamSpec], report: R
         refuse(list(config.params.unmatched([spec.name for spec in specs])))
     chosen = defaultdict(list)
     for spec in specs:
-        settings = config.params.settings(spec.name)
-        if settings.frozen or spec.frozen:
+        settings = param_settings(config, spec)
+        if settings.frozen:
             chosen["frozen"].append(spec)
             continue
         if settings.weight_decay is not None:
